@@ -1,0 +1,249 @@
+"""The one place where users' arrays are checked and turned into tensors."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from calkit.errors import CalibrationWarning, InputError
+
+MAX_NODES = 500_000_000
+MAX_EDGES = 20_000_000_000
+MAX_CLASSES = 100_000
+# Products of two logits, and their sums, must stay finite in float32.
+MAX_LOGIT = 1e15
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    """`value` as a dense tensor outside any autograd graph. It may share memory: never write to it."""
+    if isinstance(value, Tensor):
+        if value.layout != torch.strided or value.is_complex():
+            raise InputError(f"{name} must be a dense array of real numbers.")
+        tensor = value.detach()
+        # torch implements few operations for its wide unsigned types.
+        return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be a rectangular array of numbers: {error}") from error
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+        came = "None" if value is None else f"{type(value).__name__} of {array.dtype}"
+        raise InputError(f"{name} must be an array of numbers, but it is {came}.")
+    if not array.dtype.isnative or min(array.strides, default=0) < 0:
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return as_tensor(torch.from_numpy(array), name)
+
+
+def as_integers(value: Any, name: str) -> Tensor:
+    """`value` as an integer tensor; whole numbers stored as floats are accepted."""
+    tensor = as_tensor(value, name)
+    if not tensor.is_floating_point():
+        return tensor if tensor.dtype in (torch.int32, torch.int64) else tensor.long()
+    broken = (tensor != tensor.round()) | ~(tensor.abs() < 2.0**62)
+    if broken.any():
+        raise InputError(f"{name} must hold whole numbers, but it has {tensor[broken][0].item()}.")
+    return tensor.long()
+
+
+def first_true(mask: Tensor) -> int:
+    """The first row of `mask` that has a true entry."""
+    return int(mask.nonzero()[0, 0])
+
+
+def largest_magnitude(values: Tensor) -> float:
+    """max |values| in one pass with no copy; NaN if any entry is NaN."""
+    if not values.numel():
+        return 0.0
+    low, high = torch.aminmax(values)
+    return torch.maximum(-low, high).item()
+
+
+def require_finite(values: Tensor, name: str) -> None:
+    if not math.isfinite(largest_magnitude(values)):
+        raise InputError(f"{name} has NaN or infinity, first in row {first_true(~values.isfinite())}.")
+
+
+def require_within(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise InputError(f"{count:,} {what} are more than calkit's limit of {limit:,}.")
+
+
+def _as_table(value: Any, name: str) -> tuple[Tensor, float]:
+    """A [N, K] float32 or float64 tensor, and the rounding error of the type in which it came."""
+    table = as_tensor(value, name)
+    if table.ndim == 1:
+        table = table[:, None]
+    if table.ndim != 2 or 0 in table.shape:
+        raise InputError(f"{name} must have the shape [items, classes], but it has {list(table.shape)}.")
+    require_within(table.shape[0], MAX_NODES, f"rows of {name}")
+    require_within(table.shape[1], MAX_CLASSES, f"classes (columns of {name})")
+    rounding = torch.finfo(table.dtype).eps if table.is_floating_point() else 0.0
+    return table if table.dtype == torch.float64 else table.float(), rounding
+
+
+def _sum_tolerance(classes: int, rounding: float) -> float:
+    # The second term admits probabilities that were exported with four decimals.
+    return max(2 * rounding, min(5e-5 * classes + 1e-3, 0.01))
+
+
+def _looks_like_probs(table: Tensor, rounding: float) -> bool:
+    tolerance = _sum_tolerance(table.shape[1], rounding)
+    return all(
+        bool(rows.min() >= 0) and bool(((rows.sum(1) - 1).abs() <= tolerance).all())
+        for rows in (table[:16], table)
+    )
+
+
+def as_logits(logits: Any, *, multilabel: bool = False) -> Tensor:
+    """Finite [N, K] logits. One column is read as the log-odds of the second of two classes."""
+    table, rounding = _as_table(logits, "logits")
+    if not largest_magnitude(table) <= MAX_LOGIT:
+        require_finite(table, "logits")
+        row = first_true(table.abs() > MAX_LOGIT)
+        raise InputError(f"logits has a value beyond ±{MAX_LOGIT:g}, first in row {row}.")
+    if table.shape[1] == 1 and not multilabel:
+        return torch.cat([torch.zeros_like(table), table], dim=1)
+    if not multilabel and _looks_like_probs(table, rounding):
+        warnings.warn(
+            "Every row of logits is non-negative and sums to 1. If these are probabilities, "
+            "pass them as probs= (--probs on the command line).",
+            CalibrationWarning,
+            stacklevel=4,
+        )
+    return table
+
+
+def as_probs(probs: Any, *, multilabel: bool = False) -> Tensor:
+    """[N, K] probabilities. One column is read as the probability of the second of two classes."""
+    table, rounding = _as_table(probs, "probs")
+    hint = "If these are logits, pass them as logits= (--logits on the command line)."
+    low, high = torch.aminmax(table)
+    if not (low >= 0 and high <= 1 + 1e-6):
+        require_finite(table, "probs")
+        row = first_true((table < 0) | (table > 1 + 1e-6))
+        raise InputError(f"probs has a value outside [0, 1], first in row {row}. {hint}")
+    if high > 1:
+        table = table.clamp(max=1)
+    if multilabel:
+        return table
+    if table.shape[1] == 1:
+        return torch.cat([1 - table, table], dim=1)
+    sums = table.sum(1)
+    tolerance = _sum_tolerance(table.shape[1], rounding)
+    if largest_magnitude(sums - 1) > tolerance:
+        row = first_true((sums - 1).abs() > tolerance)
+        raise InputError(f"Row {row} of probs sums to {sums[row]:.6g}, not 1. {hint}")
+    return table
+
+
+def require_one_of(logits: Any, probs: Any) -> None:
+    if (logits is None) == (probs is None):
+        raise InputError("Pass exactly one of logits and probs.")
+
+
+def as_scores(logits: Any, probs: Any, *, multilabel: bool = False) -> Tensor:
+    """Logits, from whichever of the two was given."""
+    require_one_of(logits, probs)
+    if probs is None:
+        return as_logits(logits, multilabel=multilabel)
+    table = as_probs(probs, multilabel=multilabel)
+    log_probs = table.clamp(min=torch.finfo(torch.float32).tiny).log()
+    if not multilabel:
+        return log_probs
+    return log_probs - (1 - table).clamp(min=torch.finfo(table.dtype).eps / 4).log()
+
+
+def as_nodes(nodes: Any, n: int, name: str, *, allow_empty: bool = False) -> Tensor:
+    """Sorted int64 indices, from a boolean mask of length `n` or from distinct indices."""
+    chosen = as_tensor(sorted(nodes) if isinstance(nodes, set | frozenset) else nodes, name)
+    if chosen.ndim == 2 and chosen.shape[1] == 1:
+        chosen = chosen[:, 0]
+    if chosen.ndim != 1:
+        raise InputError(f"{name} must be one mask or list of indices, but its shape is {list(chosen.shape)}.")
+    if chosen.dtype == torch.bool and len(chosen) != n:
+        raise InputError(f"{name} is a mask of length {len(chosen)}, but there are {n} nodes.")
+    indices = chosen.nonzero()[:, 0] if chosen.dtype == torch.bool else _as_indices(chosen, n, name)
+    if not len(indices) and not allow_empty:
+        raise InputError(f"{name} selects no nodes.")
+    return indices
+
+
+def _as_indices(chosen: Tensor, n: int, name: str) -> Tensor:
+    indices = as_integers(chosen, name).long()
+    if not len(indices):
+        return indices
+    low, high = (int(end) for end in torch.aminmax(indices))
+    if low < 0 or high >= n:
+        raise InputError(f"{name} has the node {low if low < 0 else high}, but there are {n} nodes, from 0.")
+    if (indices[1:] > indices[:-1]).all():
+        return indices
+    if high <= 1 and len(indices) == n > 2:
+        # As indices, more than two zeros and ones would repeat, so this can only be a mask.
+        return indices.nonzero()[:, 0]
+    indices = indices.sort().values
+    repeats = indices[1:] == indices[:-1]
+    if repeats.any():
+        hint = f" As a mask it has length {len(indices)}, but there are {n} nodes." if high <= 1 else ""
+        raise InputError(f"{name} lists the node {int(indices[first_true(repeats)])} more than once.{hint}")
+    return indices
+
+
+def as_labels(
+    labels: Any, nodes: Tensor | None, n: int, classes: int, *, multilabel: bool = False, name: str = "labels"
+) -> Tensor:
+    """The int64 labels of `nodes` (of all nodes if None). No other label is read.
+
+    With `multilabel` they form a [nodes, classes] table of 0, 1 and -1 (missing).
+    """
+    table = as_tensor(labels, name)
+    if multilabel and table.ndim == 1:
+        table = table[:, None]
+    elif not multilabel and table.ndim == 2 and table.shape[1] == 1:
+        table = table[:, 0]
+    expected = (n, classes) if multilabel else (n,)
+    if table.shape != expected:
+        hint = " For several labels per item pass multilabel=True; for one-hot rows, their argmax."
+        hint = hint if table.shape == (n, classes) else ""
+        raise InputError(f"{name} has the shape {list(table.shape)}, but {list(expected)} is needed.{hint}")
+    if nodes is not None:
+        table = table[nodes.to(table.device)]
+    values = as_integers(table.nan_to_num(-1) if table.is_floating_point() else table, name).long()
+    lowest, highest = (-1, 1) if multilabel else (0, classes - 1)
+    low, high = torch.aminmax(values) if values.numel() else (lowest, highest)
+    if low < lowest or high > highest:
+        wrong = (values < lowest) | (values > highest)
+        row, label = first_true(wrong), int(values[wrong][0])
+        node = row if nodes is None else int(nodes[row])
+        if label == -1:
+            raise InputError(f"Node {node} has no label, but it is among the chosen nodes.")
+        raise InputError(f"Node {node} has the label {label}, but {name} must be from 0 to {highest}.")
+    return values
+
+
+def as_known(known: Any, n: int, classes: int) -> Tensor:
+    """[N] labels with -1 where unknown."""
+    table = as_tensor(known, "known")
+    if table.numel() != n or table.ndim > 2:
+        raise InputError(f"known has the shape {list(table.shape)}, but there are {n} nodes.")
+    table = table.reshape(n).double()
+    nodes = ((table != -1) & ~table.isnan()).nonzero()[:, 0]
+    labels = torch.full((n,), -1, device=table.device)
+    return labels.index_copy_(0, nodes, as_labels(table, nodes, n, classes, name="known"))
+
+
+def require_disjoint(**node_sets: Tensor | None) -> None:
+    """Refuse index sets that share nodes."""
+    given = [(name, nodes) for name, nodes in node_sets.items() if nodes is not None]
+    for position, (name, nodes) in enumerate(given):
+        for other_name, other in given[position + 1 :]:
+            shared = int(np.isin(nodes.cpu().numpy(), other.cpu().numpy()).sum())
+            if shared:
+                raise InputError(
+                    f"{name} and {other_name} overlap in {shared} node{'s' * (shared > 1)}; "
+                    "they must be disjoint."
+                )

@@ -1,0 +1,1 @@
+"""The `calkit` command. Modules here import heavy libraries inside their functions only."""

@@ -1,0 +1,13 @@
+"""The names under which the GETS paper's settings are filed."""
+
+from typing import Any
+
+PAPER_DATASETS = (
+    *("cora", "citeseer", "pubmed", "photo", "computers", "cs", "physics"),
+    *("cora-full", "ogbn-arxiv", "reddit"),
+)
+
+
+def paper_presets(**options: Any) -> dict[str, dict[str, Any]]:
+    """Presets for a method to which the released code gives the same options on every dataset."""
+    return {f"paper/{dataset}": options for dataset in PAPER_DATASETS}
