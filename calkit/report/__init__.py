@@ -1,0 +1,5 @@
+"""Tables, plots and an HTML page from the results of an experiment."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,131 @@
+"""The report as one HTML page that loads nothing from anywhere else."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import matplotlib.style
+from matplotlib.figure import Figure
+
+from calkit.report import tables
+from calkit.report.calibration_plots import plot_degree, plot_reliability
+from calkit.report.expert_plots import plot_expert_graph, plot_expert_selection, plot_gate_weights
+from calkit.report.summary import (
+    FEWEST_RUNS,
+    UNCALIBRATED,
+    Comparison,
+    Method,
+    Setting,
+    failure_lines,
+    grouped,
+    shift_name,
+)
+from calkit.report.sweep_plots import plot_costs, plot_learning_curves
+
+# Tables hold everything. Figures are limited, so that a large sweep is quick to write and to open.
+PLOTTED_SETTINGS, PLOTTED_METHODS, PLOTTED_SHIFTS = 30, 8, 4
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "calkit", "axes.labelsize": 9}
+_EXPERT_PLOTS = {
+    "selected": plot_expert_selection,
+    "gate_weights": plot_gate_weights,
+    "graph": plot_expert_graph,
+}
+
+
+class Picture(NamedTuple):
+    heading: str
+    caption: str
+    images: list[str]
+
+
+def render_page(results: Mapping[str, Any], settings: Sequence[Setting]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    curves = grouped(results.get("curves") or (), lambda curve: (curve["dataset"], curve["classifier"]))
+    timed = any(row.get("fit_seconds") for row in results["rows"] if row["calibrator"] != UNCALIBRATED)
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        # The browser draws the text, with its own fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        pictures = [
+            list(_pictures(setting, curves.get((setting.dataset, setting.classifier), [])))
+            for setting in settings[:PLOTTED_SETTINGS]
+        ]
+        costs = _image(plot_costs(results)) if timed else None
+    return environment.get_template("page.html").render(
+        results=results,
+        settings=settings,
+        failures=failure_lines(results),
+        pictures=pictures,
+        costs=costs,
+        tables=tables,
+        finding=_finding,
+    )
+
+
+def _image(figure: Figure) -> str:
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def _finding(setting: Setting) -> str:
+    """The table's main result in a sentence or two."""
+    ranking = setting.main.ranked("nll")
+    if len(ranking) < 2:
+        return ""
+    best, *others = ranking
+    baseline = next((method for method in setting.main.methods if method.calibrator == UNCALIBRATED), best)
+    text = f"{best.name} has the lowest NLL, {tables.number(best.mean('nll'), 'nll')}"
+    if baseline is not best:
+        text += f" against {tables.number(baseline.mean('nll'), 'nll')} for {baseline.name}"
+    if setting.runs < FEWEST_RUNS:
+        return f"{text}. It takes {FEWEST_RUNS} runs to test whether that is more than chance."
+    if close := [method.name for method in others if not best.beats(method, "nll")]:
+        more = f" and {len(close) - 3} more" if len(close) > 3 else ""
+        return f"{text}, but these runs do not separate it from {', '.join(close[:3])}{more}."
+    return f"{text}, and a paired test puts it ahead of every other method."
+
+
+def _diagnostics(methods: Sequence[Method]) -> dict[str, list[Any]]:
+    runs = {m.name: [row["diagnostics"] for row in m.rows if row.get("diagnostics")] for m in methods}
+    return {name: found for name, found in runs.items() if found}
+
+
+def _plotted(comparison: Comparison) -> list[Method]:
+    """The first method, which is the baseline, and the best of the others."""
+    first = comparison.methods[0]
+    best = [method.name for method in comparison.ranked("nll") if method is not first][: PLOTTED_METHODS - 1]
+    return [method for method in comparison.methods if method is first or method.name in best]
+
+
+def _pictures(setting: Setting, curves: Sequence[Any]) -> Iterator[Picture]:
+    shifts = list(setting.shifts)[:PLOTTED_SHIFTS]
+    if methods := _diagnostics(_plotted(setting.main)):
+        shifted = {shift_name(shift): _diagnostics(setting.shifts[shift].methods) for shift in shifts[1:]}
+        caption = "All runs pooled. Above the diagonal a model is under-confident, below it over-confident. "
+        caption += "Grey bars are the share of predictions in each bin; hollow dots are bins with few."
+        if len(setting.main.methods) > PLOTTED_METHODS:
+            caption += f" Shown are the baseline and the {PLOTTED_METHODS - 1} methods with the lowest NLL."
+        yield Picture("Reliability", caption, [_image(plot_reliability(methods, shifted))])
+        if on_graph := {name: runs for name, runs in methods.items() if "degree" in runs[0]}:
+            caption = "A slope means that nodes of low and of high degree need different corrections."
+            yield Picture("Degree", caption, [_image(plot_degree(on_graph))])
+    for name, runs in _diagnostics(setting.main.ranked("nll")).items():
+        if plots := [plot for part, plot in _EXPERT_PLOTS.items() if part in runs[0].get("experts", ())]:
+            caption = (
+                "Choices are averaged over runs; the training history and the graph are the first run's."
+            )
+            yield Picture(f"Experts of {name}", caption, [_image(plot(runs)) for plot in plots])
+            break
+    if curves := [curve for curve in curves if curve.get("shift", shifts[0]) in shifts]:
+        caption = "The classifier's test scores before calibration, as a mean over runs."
+        yield Picture("Learning curves", caption, [_image(plot_learning_curves(curves))])

@@ -1,0 +1,194 @@
+"""Rows of results, grouped into comparisons of methods over runs."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from calkit.metrics.catalog import SCORES, Score
+
+Row = Mapping[str, Any]
+Item, Key = TypeVar("Item"), TypeVar("Key", bound=Hashable)
+
+UNCALIBRATED, NO_SHIFT = "uncalibrated", "none"
+LEVEL, FEWEST_RUNS = 0.05, 3
+# A smaller lead is rounding, however consistent it is.
+_ROUNDING = 1e-6
+
+MEASURES = SCORES | {
+    "changed": Score("changed", better=None),
+    "fit_seconds": Score("fit, s", percent=False, better=None),
+    "peak_memory_mb": Score("memory, MB", percent=False, better=None),
+    "epochs": Score("epochs", percent=False, better=None),
+}
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def printable(text: Any) -> str:
+    """One line with no control characters, whatever a name or an error message holds."""
+    return " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
+
+
+def shift_name(shift: str) -> str:
+    return "in distribution" if shift == NO_SHIFT else printable(shift)
+
+
+@dataclass
+class Method:
+    """One loss and calibrator, over its runs on one test set."""
+
+    name: str
+    loss: str
+    calibrator: str
+    rows: list[Row]
+
+    def values(self, key: str) -> dict[int, float]:
+        return {row["run"]: row[key] for row in self.rows if row.get(key) is not None}
+
+    def mean(self, key: str) -> float | None:
+        values = self.values(key)
+        return sum(values.values()) / len(values) if values else None
+
+    def spread(self, key: str) -> float | None:
+        """The sample standard deviation over runs."""
+        values = list(self.values(key).values())
+        return float(np.std(values, ddof=1)) if len(values) > 1 else None
+
+    def beats(self, other: "Method", key: str) -> bool:
+        """Whether a two-sided t-test, paired by run, finds this method the better one."""
+        from scipy.special import stdtrit
+
+        ours, theirs = self.values(key), other.values(key)
+        leads = _sign(key) * np.array([ours[run] - theirs[run] for run in ours if run in theirs])
+        runs = len(leads)
+        if runs < FEWEST_RUNS:
+            return False
+        margin = stdtrit(runs - 1, 1 - LEVEL / 2) * leads.std(ddof=1) / runs**0.5
+        return bool(leads.mean() > max(margin, _ROUNDING * abs(self.mean(key) or 0)))
+
+
+def _sign(key: str) -> int:
+    return 1 if MEASURES[key].better == "higher" else -1
+
+
+@dataclass
+class Comparison:
+    """The methods that were scored on one test set of one dataset and classifier."""
+
+    methods: list[Method]
+
+    def has(self, key: str) -> bool:
+        return any(method.values(key) for method in self.methods)
+
+    def ranked(self, key: str) -> list[Method]:
+        """The methods that have this score, best first."""
+        scored = [method for method in self.methods if method.values(key)]
+        return sorted(scored, key=lambda method: -_sign(key) * (method.mean(key) or 0))
+
+    @cached_property
+    def winners(self) -> dict[str, Method]:
+        """For each score, the method that beats every other one, if there is such a method."""
+        rankings = {key: self.ranked(key) for key, score in MEASURES.items() if score.better}
+        return {
+            key: ranking[0]
+            for key, ranking in rankings.items()
+            if len(ranking) > 1 and all(ranking[0].beats(other, key) for other in ranking[1:])
+        }
+
+
+@dataclass
+class Setting:
+    """One dataset and classifier, with a comparison for each test set."""
+
+    dataset: str
+    classifier: str
+    rows: list[Row] = field(repr=False)
+
+    @cached_property
+    def losses(self) -> list[str]:
+        return list(dict.fromkeys(row["loss"] for row in self.rows))
+
+    @cached_property
+    def runs(self) -> int:
+        return len({row["run"] for row in self.rows})
+
+    @cached_property
+    def generated(self) -> bool:
+        return any(row.get("generated") for row in self.rows)
+
+    @cached_property
+    def name(self) -> str:
+        loss = f", loss {self.losses[0]}" if len(self.losses) == 1 and self.losses != ["nll"] else ""
+        return printable(f"{self.dataset}{' (generated)' * self.generated}, {self.classifier}{loss}")
+
+    @cached_property
+    def shifts(self) -> dict[str, Comparison]:
+        """By test set, with the one in distribution first."""
+        by_shift = grouped(self.rows, lambda row: row.get("shift", NO_SHIFT))
+        return {shift: self._compare(by_shift[shift]) for shift in sorted(by_shift, key=NO_SHIFT.__ne__)}
+
+    @property
+    def main(self) -> Comparison:
+        return next(iter(self.shifts.values()))
+
+    def _compare(self, rows: list[Row]) -> Comparison:
+        rows = sorted(rows, key=lambda row: self.losses.index(row["loss"]))
+        groups = grouped(rows, lambda row: (row["loss"], row["calibrator"]))
+        return Comparison([Method(self._method_name(*pair), *pair, group) for pair, group in groups.items()])
+
+    def _method_name(self, loss: str, calibrator: str) -> str:
+        if len(self.losses) == 1:
+            return printable(calibrator)
+        return printable(loss if calibrator == UNCALIBRATED else f"{loss} + {calibrator}")
+
+
+def settings_of(results: Mapping[str, Any]) -> list[Setting]:
+    groups = grouped(results["rows"], lambda row: (row["dataset"], row["classifier"]))
+    return [Setting(*pair, rows) for pair, rows in groups.items()]
+
+
+def summarize(results: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """One flat record per dataset, classifier, test set, loss and calibrator.
+
+    It has each score's mean under the score's key, its standard deviation under `<key>_std`,
+    and under `wins` the scores on which a paired test puts the method ahead of all others.
+    """
+    return [
+        {"dataset": setting.dataset, "generated": setting.generated, "classifier": setting.classifier}
+        | {"shift": shift, "loss": method.loss, "calibrator": method.calibrator, "runs": len(method.rows)}
+        | _statistics(method)
+        | {"wins": " ".join(key for key, winner in comparison.winners.items() if winner is method)}
+        for setting in settings_of(results)
+        for shift, comparison in setting.shifts.items()
+        for method in comparison.methods
+    ]
+
+
+def _statistics(method: Method) -> dict[str, float | None]:
+    statistics = {}
+    for key in filter(method.values, MEASURES):
+        statistics |= {key: method.mean(key), f"{key}_std": method.spread(key)}
+    return statistics
+
+
+def failure_lines(results: Mapping[str, Any]) -> list[str]:
+    """One line for each thing that failed, however many of its runs did."""
+
+    def what(failure: Row) -> tuple[str, str]:
+        parts = (failure.get(key) for key in ("dataset", "classifier", "loss", "calibrator"))
+        return ", ".join(str(part) for part in parts if part), str(failure.get("error", "failed"))
+
+    lines = []
+    for (where, error), failures in grouped(results.get("failures", ()), what).items():
+        runs = [str(failure["run"]) for failure in failures if failure.get("run") is not None]
+        when = f" (run{'s' * (len(runs) > 1)} {', '.join(runs)})" if runs else ""
+        lines.append(printable(f"{where}{when}: {error}"))
+    return lines
