@@ -1,6 +1,7 @@
 from . import classifiers as classifiers
 from . import data as data
 from . import inputs as inputs
+from . import io as io
 from . import nn as nn
 from . import ops as ops
 from . import report as report
@@ -21,7 +22,6 @@ from .fitting import Schedule as Schedule
 from .fitting import descend as descend
 from .graph import Graph as Graph
 from .hooks import hookimpl as hookimpl
-from .interop import calibrate_model as calibrate_model
 from .iterative import IterativeCalibrator as IterativeCalibrator
 from .metrics import evaluate as evaluate
 from .mixture import LastHop as LastHop
@@ -36,3 +36,5 @@ from .paper import PAPER_DATASETS as PAPER_DATASETS
 from .paper import paper_presets as paper_presets
 from .registry import Registry as Registry
 from .sparse import Csr as Csr
+from .wrapper import CalibratedModel as CalibratedModel
+from .wrapper import calibrate_model as calibrate_model
