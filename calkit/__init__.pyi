@@ -1,10 +1,12 @@
 from . import classifiers as classifiers
+from . import collections as collections
 from . import data as data
 from . import inputs as inputs
 from . import io as io
 from . import nn as nn
 from . import ops as ops
 from . import report as report
+from . import shifts as shifts
 from . import testing as testing
 from .api import calibrator as calibrator
 from .api import load as load
