@@ -1,0 +1,8 @@
+"""Differentiable graph operations. Each has a compiled kernel and a plain-torch twin."""
+
+from calkit.ops.activation import activate
+from calkit.ops.aggregation import gated_aggregate
+from calkit.ops.products import Term, linear, product_sum, propagate
+from calkit.ops.routing import route
+
+__all__ = ["Term", "activate", "gated_aggregate", "linear", "product_sum", "propagate", "route"]

@@ -1,0 +1,88 @@
+"""The fused top-k gated aggregation: the last graph convolution of only those experts that a row chose."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from calkit.errors import InputError
+from calkit.ops.activation import Activation
+from calkit.ops.arguments import expect, expect_sparse
+from calkit.ops.backend import extension, launch, runs_natively
+from calkit.ops.buffers import empty, with_contiguous_rows
+from calkit.ops.products import propagate
+from calkit.ops.sparse_product import native_handle
+from calkit.sparse import Csr
+
+
+def gated_aggregate(
+    matrix: Csr,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    experts: Tensor,
+    gates: Tensor,
+    *,
+    first: int = 0,
+    relu: bool = False,
+    dropout: float = 0.0,
+) -> Tensor:
+    """out[r] = sum_s gates[r, s] * ((sum_j matrix[r, j] * H[j, e]) @ weight[e] + bias[e]).
+
+    Here e = experts[r, s] - first, and H is dropout(relu(hidden)). `hidden` is [sources, count * width],
+    `weight` [count, width, outputs] and `bias` [count, outputs]. A slot whose e is not in [0, count) belongs
+    to another group of experts and adds nothing.
+    """
+    expect(weight, "weight", None, None, None)
+    count, width, outputs = weight.shape
+    expect_sparse(matrix, "matrix", weight)
+    expect(hidden, "hidden", matrix.shape[1], count * width, like=weight)
+    expect(bias, "bias", count, outputs, like=weight)
+    expect(experts, "experts", matrix.shape[0], None, like=weight, dtype=torch.int64)
+    expect(gates, "gates", *experts.shape, like=weight)
+    if not 0 <= first < 2**31:
+        raise InputError(f"first must be the number of an expert, but it is {first}.")
+    activation = Activation.draw(relu, dropout)
+    if runs_natively(weight):
+        settings = (matrix, first, activation, torch.is_grad_enabled())
+        return _GatedAggregate.apply(settings, hidden, weight, bias, experts, gates)
+    sums = propagate(matrix, activation.portable(hidden)).view(len(experts), count, width)
+    shares = expert_shares(experts, gates, first, count)
+    return (shares[:, :, None] * sums).flatten(1) @ weight.flatten(0, 1) + shares @ bias
+
+
+def expert_shares(experts: Tensor, gates: Tensor, first: int, count: int) -> Tensor:
+    """[rows, count]: the weight that each row gives to each of the experts from `first` on."""
+    numbers = torch.arange(first, first + count, device=experts.device)
+    return torch.where(experts[:, :, None] == numbers, gates[:, :, None], 0).sum(1)
+
+
+def _operands(hidden: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+    return with_contiguous_rows(hidden), *(tensor.contiguous() for tensor in others)
+
+
+class _GatedAggregate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: tuple[Csr, int, Activation, bool], *tensors: Tensor) -> Tensor:
+        matrix, first, activation, for_backward = ctx.settings = settings
+        _, weight, _, experts, _ = tensors
+        sums = empty(weight, *experts.shape, weight.shape[1]) if for_backward else None
+        out = empty(weight, len(experts), weight.shape[2])
+        operands = (*_operands(*tensors), sums, first, activation)
+        extension.module.gated_aggregate(matrix.cached(native_handle), operands, out, launch(out))
+        ctx.save_for_backward(*tensors, sums)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        matrix, first, activation, _ = ctx.settings
+        *tensors, sums = ctx.saved_tensors
+        hidden, weight, bias, _, gates = tensors
+        grads = [empty(weight, *tensor.shape) for tensor in (hidden, weight, bias, gates, sums)]
+        operands = (*_operands(*tensors), sums, first, activation)
+        extension.module.gated_aggregate_backward(
+            matrix.T.cached(native_handle), operands, with_contiguous_rows(grad), *grads, launch(grad)
+        )
+        return None, *grads[:3], None, grads[3]

@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.24)
+project(calkit LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+option(CALKIT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(OpenMP COMPONENTS CXX)
+
+include_directories(${CMAKE_CURRENT_SOURCE_DIR})
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wall> $<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi>)
+if(CALKIT_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+file(GLOB binding_sources bindings/*.cpp)
+file(GLOB cpu_sources cpu/*.cpp)
+pybind11_add_module(_native NO_EXTRAS ${binding_sources})
+target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+
+# The CPU kernels are compiled once for each instruction set, each time into a namespace of that name.
+function(add_instruction_set name)
+  add_library(${name} OBJECT ${cpu_sources})
+  target_compile_definitions(${name} PRIVATE CALKIT_ISA=${name})
+  target_compile_options(${name} PRIVATE -ffp-contract=fast ${ARGN})
+  target_link_libraries(_native PRIVATE ${name})
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(${name} PUBLIC OpenMP::OpenMP_CXX)
+  endif()
+endfunction()
+
+# First, so that the linker takes the standard library's inline functions from code that runs anywhere.
+add_instruction_set(generic)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma)
+  add_instruction_set(avx512 -mavx512f -mavx512dq -mavx512vl -mfma)
+  target_compile_definitions(_native PRIVATE CALKIT_X86)
+endif()

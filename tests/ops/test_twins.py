@@ -1,0 +1,128 @@
+"""Each kernel against its plain-torch twin, and each twin against the dense formula."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from twins import DEVICES, assert_twins_agree, random_csr, seeds, sizes, widths
+
+import calkit
+from calkit import ops
+from calkit.ops import buffers, sparse_product
+
+pytestmark = pytest.mark.parametrize("device", DEVICES)
+rates = st.sampled_from([0.0, 0.3])
+
+
+def normal(device, *shape):
+    """Every other tensor has strided rows or columns."""
+    layout = int(torch.randint(4, ())) if len(shape) == 2 else 0
+    if layout == 2:
+        return torch.randn(shape[0], shape[1] + 3).to(device)[:, 1:-2]
+    return torch.randn(shape[::-1]).to(device).T if layout == 3 else torch.randn(shape).to(device)
+
+
+@given(seeds, sizes, sizes, widths)
+def test_propagate(device, seed, rows, columns, width):
+    torch.manual_seed(seed)
+    matrix = random_csr(rows, columns, device=device)
+    dense = torch.from_numpy(matrix.to_scipy().toarray()).to(device)
+    assert_twins_agree(lambda x: matrix @ x, normal(device, columns, width), oracle=lambda x: dense @ x)
+
+
+def test_propagate_in_slabs_and_chunks(device, monkeypatch):
+    monkeypatch.setattr(sparse_product, "_CACHE_FLOATS", 1)
+    monkeypatch.setattr(sparse_product, "_TWIN_FLOATS", 1000)
+    torch.manual_seed(0)
+    matrix = random_csr(500, 9, device=device)
+    assert_twins_agree(lambda x: matrix @ x, normal(device, 9, 77), oracle=lambda x: matrix.to_dense() @ x)
+
+
+@given(seeds, sizes, widths, widths, st.permutations(range(3)), st.integers(1, 3))
+def test_product_sum(device, seed, rows, depth, width, order, used):
+    torch.manual_seed(seed)
+    sparse, blocks = random_csr(rows, 9, device=device), tuple(order[:used])
+
+    def op(left, right, table, whole, bias):
+        terms = [ops.Term(left, right, blocks), ops.Term(sparse, table, blocks[::-1]), ops.Term(left, whole)]
+        return ops.product_sum(terms, bias, 3 * width)
+
+    def oracle(left, right, table, whole, bias):
+        def spread(weight, blocks):
+            places = torch.eye(3, device=device)[list(blocks)]
+            return weight @ torch.kron(places, torch.eye(width, device=device))
+
+        return left @ (spread(right, blocks) + whole) + sparse.to_dense() @ spread(table, blocks[::-1]) + bias
+
+    shapes = [(rows, depth), (depth, used * width), (9, used * width), (depth, 3 * width), (3 * width,)]
+    inputs = [normal(device, *shape) for shape in shapes]
+    if device == "cpu":
+        assert_twins_agree(op, *inputs, oracle=oracle)
+    else:
+        # The dense half is torch's own product there, so only the values are of interest.
+        torch.testing.assert_close(op(*inputs), oracle(*inputs), rtol=1e-4, atol=1e-3)
+
+
+@given(seeds, sizes, widths, st.booleans(), rates)
+def test_activate(device, seed, rows, width, relu, dropout):
+    torch.manual_seed(seed)
+    oracle = None if dropout else lambda x, bias: (x + bias).relu() if relu else x + bias
+    inputs = normal(device, rows, width), normal(device, width)
+    assert_twins_agree(lambda x, bias: ops.activate(x, bias, relu, dropout), *inputs, oracle=oracle)
+
+
+def test_dropout_is_unbiased_and_independent(device):
+    torch.manual_seed(0)
+    first, second = (ops.activate(torch.ones(4000, 64, device=device), dropout=0.3) for _ in range(2))
+    assert first.unique().tolist() == pytest.approx([0, 1 / 0.7])
+    assert float(first.mean()) == pytest.approx(1, abs=0.005)
+    for one, other in ((first, second), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1])):
+        assert abs(float(torch.stack([one.flatten(), other.flatten()]).corrcoef()[0, 1])) < 0.01
+
+
+@given(seeds, sizes, sizes, widths, widths, st.integers(1, 9), st.integers(1, 9), st.booleans(), rates)
+def test_gated_aggregate(device, seed, rows, sources, width, outputs, count, k, relu, dropout):
+    torch.manual_seed(seed)
+    matrix = random_csr(rows, sources, device=device)
+    experts = torch.randint(count + 3, (rows, k)).to(device)
+
+    def op(hidden, weight, bias, gates):
+        options = {"first": 1, "relu": relu, "dropout": dropout}
+        return ops.gated_aggregate(matrix, hidden, weight, bias, experts, gates, **options)
+
+    def oracle(hidden, weight, bias, gates):
+        states = ops.activate(hidden, None, relu, dropout).view(sources, count, width)
+        each = [matrix.to_dense() @ states[:, e] @ weight[e] + bias[e] for e in range(count)]
+        return sum((gates * (experts == e + 1)).sum(1, keepdim=True) * each[e] for e in range(count))
+
+    shapes = [(sources, count * width), (count, width, outputs), (count, outputs), (rows, k)]
+    assert_twins_agree(op, *(normal(device, *shape) for shape in shapes), oracle=oracle)
+
+
+@given(seeds, sizes, st.integers(1, 40), st.integers(1, 9), st.booleans())
+def test_route(device, seed, rows, count, k, noisy):
+    torch.manual_seed(seed)
+    noise = torch.randn(count, rows).to(device) if noisy else None
+    assert_twins_agree(
+        lambda scores: ops.route(scores, min(k, count), noise), normal(device, rows, 2 * count)
+    )
+
+
+@pytest.mark.parametrize("backend", ["native", "portable"])
+def test_route_breaks_ties_towards_the_first_experts(device, backend):
+    with calkit.use_backend(backend):
+        experts, gates, usage = ops.route(torch.zeros(5, 8, device=device), 2)
+    assert experts.tolist() == [[0, 1]] * 5
+    assert gates.unique().tolist() == [0.5]
+    assert usage.tolist() == [[2.5, 2.5, 0, 0], [5, 5, 0, 0]]
+
+
+def test_a_recycled_buffer_is_never_one_in_use(device):
+    like = torch.empty(0, device=device)
+    with buffers.recycling():
+        view = buffers.empty(like, 1000, 100)[5:]
+        address = view.untyped_storage().data_ptr()
+        other = buffers.empty(like, 1000, 100)
+        assert other.data_ptr() != address
+        del view
+        assert buffers.empty(like, 1000, 100).data_ptr() == address
