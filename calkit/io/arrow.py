@@ -1,0 +1,38 @@
+"""Moving data between NumPy and Arrow. Arrow's own converters import pandas, which takes 0.2 s."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+Cells = pa.Array | pa.ChunkedArray
+
+
+def to_arrow(values: np.ndarray | Sequence[str]) -> pa.Array:
+    """A vector of numbers, or a list of words. Booleans become 0 and 1."""
+    if not isinstance(values, np.ndarray):
+        encoded = [word.encode() for word in values]
+        offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+        return pa.StringArray.from_buffers(
+            len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))
+        )
+    if values.dtype.kind in "US":
+        return to_arrow(values.astype(str).tolist())
+    dtype = np.uint8 if values.dtype == bool else values.dtype.newbyteorder("=")
+    values = np.ascontiguousarray(values, dtype)
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
+
+
+def whole(cells: Cells) -> pa.Array:
+    """The cells in one piece."""
+    chunks = cells.chunks if isinstance(cells, pa.ChunkedArray) else [cells]
+    return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks or [pa.nulls(0, cells.type)])
+
+
+def to_numpy(cells: Cells) -> np.ndarray:
+    """Numbers or booleans, read-only. Nulls become NaN."""
+    if cells.null_count or not len(cells):
+        return whole(cells).to_numpy(zero_copy_only=False)
+    if pa.types.is_boolean(cells.type):
+        return to_numpy(cells.cast(pa.uint8())).view(bool)
+    return np.from_dlpack(whole(cells))

@@ -1,0 +1,85 @@
+"""A calibrator's results under the user's ids and class names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from calkit import checks
+from calkit.base import Calibrator
+from calkit.io.arrow import to_arrow, to_numpy
+from calkit.io.cells import parse_keys
+from calkit.io.inputs import Inputs
+
+
+@dataclass
+class Predictions:
+    """Rows are in the order of the file of logits."""
+
+    ids: pa.Array
+    class_names: Sequence[str]
+    probs: np.ndarray
+    # The classifier's own answer and the probability that it is right; None with several labels per item.
+    answers: tuple[np.ndarray, np.ndarray] | None = None
+
+    def table(self) -> pa.Table:
+        columns = {"id": self.ids}
+        if best := self._best():
+            columns |= {
+                "prediction": self._named(best["prediction"]),
+                "confidence": to_arrow(best["confidence"]),
+            }
+        columns |= {f"p_{name}": to_arrow(p) for name, p in zip(self.class_names, self.probs.T, strict=True)}
+        return _table(columns)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        ids = to_numpy(self.ids) if pa.types.is_integer(self.ids.type) else np.array(self.ids.to_pylist())
+        return {"ids": ids, "class_names": np.array(self.class_names), "probs": self.probs, **self._best()}
+
+    def suspects(self, count: int) -> pa.Table:
+        """The rows whose answer is least likely to be right, each with the likeliest other class."""
+        assert self.answers is not None
+        answer, confidence = self.answers
+        rows = np.argsort(confidence, kind="stable")[:count]
+        others = self.probs[rows]
+        others[np.arange(len(rows)), answer[rows]] = -1
+        return _table(
+            {
+                "id": self.ids.take(to_arrow(rows)),
+                "prediction": self._named(answer[rows]),
+                "confidence": to_arrow(confidence[rows].astype(float).round(4)),
+                "alternative": self._named(others.argmax(1)),
+            }
+        )
+
+    def _best(self) -> dict[str, np.ndarray]:
+        """The calibrated answer, which is the classifier's unless another class is likelier."""
+        if self.answers is None:
+            return {}
+        answer, confidence = self.answers
+        highest = self.probs.max(1)
+        kept = self.probs[np.arange(len(answer)), answer] == highest
+        return {
+            "prediction": np.where(kept, answer, self.probs.argmax(1)),
+            "confidence": np.where(kept, confidence, highest),
+        }
+
+    def _named(self, classes: np.ndarray) -> pa.Array:
+        return parse_keys(to_arrow(self.class_names)).take(to_arrow(classes))
+
+
+def predict(calibrator: Calibrator, data: Inputs) -> Predictions:
+    given = {"probs": data.probs, "train": data.train, "known": data.known}
+    rows = data.row_order
+    probs = calibrator.predict_proba(data.graph, data.logits, **given).cpu().numpy()[rows]
+    predictions = Predictions(data.nodes.ids.take(to_arrow(rows)), data.class_names, probs)
+    if not calibrator.multilabel:
+        answer = checks.as_scores(data.logits, data.probs).argmax(1).cpu().numpy()
+        confidence = calibrator.confidence(data.graph, data.logits, **given).cpu().numpy()
+        predictions.answers = answer[rows], confidence[rows]
+    return predictions
+
+
+def _table(columns: dict[str, pa.Array]) -> pa.Table:
+    return pa.Table.from_arrays(list(columns.values()), list(columns))

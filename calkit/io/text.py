@@ -1,0 +1,157 @@
+"""Text tables. DuckDB detects the dialect and reads the cells; every line that it leaves out is checked."""
+
+import gzip
+import json
+import re
+import tempfile
+import zlib
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from calkit.errors import InputError
+from calkit.io.arrow import Cells, to_arrow, to_numpy
+from calkit.io.cells import is_word
+from calkit.io.header import split_header
+from calkit.io.names import names_role
+from calkit.io.table import Table
+
+# DuckDB's own comments would cut the label C# short. Here the mark stands alone, because #tag may be an id.
+_COMMENT = re.compile(r"\n(?:[#%]+(?:[ \t].*)?|[ \t]+)(?=\n)")
+_NETWORKX_ATTRIBUTES = re.compile(r"[ \t,;]\{.*\}(?=\n)")
+# Cells stay text, so that the id 007 keeps its zeros.
+_OPTIONS = """header=false, all_varchar=true, quote='"', escape='"', comment=''"""
+
+
+def read_text(path: Path, known: Cells | None) -> Table:
+    """`known` holds ids and labels from other files: a first row that has one is no header."""
+    columns, delimiter, titles = _read_cells(_without_comments(_decode(path)))
+    if len(columns) == 1:
+        _refuse_unsplit(columns[0], delimiter)
+        if split := _split_at_whitespace(columns[0]):
+            columns, titles = split[0], titles + split[1]
+    elif delimiter == ",":
+        _refuse_split_numbers(columns)
+    table = split_header(*_drop_blank_rows(columns), known)
+    for title in titles:
+        # Above a header, anything may stand. Without one, a line of another width may be a broken row.
+        words = title.split()
+        is_prose = len(words) > 1 and all(map(is_word, words[:2])) and delimiter not in "".join(words)
+        if words and not is_prose and not (table.has_header and len(table)):
+            raise _ragged(titles[-1] if len(titles) < len(table) else _first_row(columns, delimiter))
+    return table
+
+
+def _decode(path: Path) -> str:
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            data = file.read()
+        text = data.decode(json.detect_encoding(data))  # UTF-8, or what the byte-order mark says
+    except (EOFError, zlib.error) as error:
+        raise InputError(f"the compressed file is damaged: {error}.") from error
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f'line {line} is not UTF-8 text. Save the file as UTF-8 ("CSV UTF-8").') from error
+    if "\0" in text:
+        raise InputError("it has NUL characters. If it is not text, give it the extension of its format.")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def _without_comments(text: str) -> str:
+    text = _COMMENT.sub("", "\n" + text.removesuffix("\n") + "\n")[1:]
+    return _NETWORKX_ATTRIBUTES.sub("", text) if text.endswith("}\n") else text
+
+
+def _read_cells(text: str) -> tuple[list[Cells], str, list[str]]:
+    """The columns, the delimiter, and the lines that DuckDB skipped above them."""
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
+        copy = Path(folder, "table.csv")
+        copy.write_bytes(text.encode())
+        source = f"{duckdb.ConstantExpression(str(copy))}, {_OPTIONS}"
+        try:
+            [(delimiter, skipped)] = database.sql(
+                f"SELECT Delimiter, SkipRows FROM sniff_csv({source})"
+            ).fetchall()
+            table = database.sql(f"FROM read_csv({source})").to_arrow_table()
+        except duckdb.Error as error:
+            if line := re.search(r"Original Line: (.*)\nExpected Number", str(error)):
+                raise _ragged(line[1]) from error
+            raise InputError("its lines form no table. Check that every quote is closed.") from error
+    empty = to_arrow([""])[0]
+    columns = [cells.fill_null(empty) if cells.null_count else cells for cells in table.columns]
+    return columns, delimiter, text.split("\n", skipped)[:skipped]
+
+
+def _refuse_unsplit(lines: Cells, delimiter: str) -> None:
+    """DuckDB returns whole lines when they differ in their number of fields."""
+    for separator in ",;|".replace(delimiter, ""):
+        if pc.any(pc.match_substring(lines[:100], separator)).as_py():
+            counts = to_numpy(pc.count_substring(lines, separator))
+            usual = np.bincount(counts[filled := ~_is_empty(lines)]).argmax()
+            if usual and len(odd := np.flatnonzero((counts != usual) & filled)):
+                raise _ragged(lines[odd[0]].as_py())
+
+
+def _refuse_split_numbers(columns: list[Cells]) -> None:
+    """Where no header tells it better, DuckDB splits 0,5;1,5 at the commas."""
+    for separator, name in ((";", "semicolons"), ("\t", "tabs")):
+        if any(
+            pc.all(pc.match_substring_regex(cells[:100], rf"\S{separator}-?\d")).as_py()
+            for cells in columns[:2]
+        ):
+            raise InputError(
+                f"its fields may be separated by commas or, with decimal commas, by {name}. Add a header."
+            )
+
+
+def _split_at_whitespace(lines: Cells) -> tuple[list[Cells], list[str]] | None:
+    """The columns and the titles above them; DuckDB does not try spaces. None for a list of names."""
+    lines = pc.ascii_trim_whitespace(lines)
+    if (blank := _is_empty(lines)).all():
+        return None
+    lines = _without(lines, blank)
+    fields = pc.ascii_split_whitespace(lines)
+    widths = to_numpy(pc.list_value_length(fields))
+    width = np.bincount(widths).argmax()
+    start = int((widths == width).argmax())
+    odd = start + np.flatnonzero(widths[start:] != width)
+    words = pc.list_flatten(fields[:100]).to_pylist()
+    are_names = (len(odd) or widths[0] == 1) and all(map(is_word, words))
+    if width == 1 or are_names or (widths[0] == 1 and names_role(words[0])):
+        return None
+    if len(odd):
+        raise _ragged(lines[odd[0]].as_py())
+    places = to_arrow(np.arange(width))
+    return [pc.list_element(fields[start:], place) for place in places], lines[:start].to_pylist()
+
+
+def _ragged(line: str) -> InputError:
+    return InputError(
+        f"the line {line[:80]!r} does not have as many fields as the other lines. "
+        "If it is a title or a comment, start it with '# '."
+    )
+
+
+def _first_row(columns: list[Cells], delimiter: str) -> str:
+    return delimiter.join(cells[0].as_py() for cells in columns)
+
+
+def _drop_blank_rows(columns: list[Cells]) -> tuple[list[Cells], np.ndarray]:
+    """The columns without the blank rows, and where those stood."""
+    blank = _is_empty(columns[0])
+    for cells in columns[1:]:
+        blank = blank & _is_empty(cells) if blank.any() else blank
+    if blank.all():
+        raise InputError("the file has no rows.")
+    return [_without(cells, blank) for cells in columns], np.flatnonzero(blank)
+
+
+def _without(cells: Cells, dropped: np.ndarray) -> Cells:
+    return cells.filter(to_arrow(~dropped).cast(pa.bool_())) if dropped.any() else cells
+
+
+def _is_empty(cells: Cells) -> np.ndarray:
+    return (to_numpy(pc.binary_length(cells)) == 0) | to_numpy(pc.ascii_is_space(cells))

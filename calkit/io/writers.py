@@ -1,0 +1,93 @@
+"""Writing predictions with the user's ids and class names."""
+
+import io
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from calkit.atomic import atomic_path
+from calkit.errors import InputError
+from calkit.io.arrow import to_numpy
+from calkit.io.cells import defuse
+from calkit.io.paths import File, blaming
+from calkit.io.predictions import Predictions
+
+
+def _write_text(table: pa.Table, sink: Any, delimiter: str) -> None:
+    import pyarrow.csv
+
+    columns = [defuse(cells) if pa.types.is_string(cells.type) else cells for cells in table.columns]
+    options = pyarrow.csv.WriteOptions(delimiter=delimiter)
+    pyarrow.csv.write_csv(pa.Table.from_arrays(columns, table.column_names), sink, options)
+
+
+def as_text(table: pa.Table) -> str:
+    """The table as CSV."""
+    sink = io.BytesIO()
+    _write_text(table, sink, ",")
+    return sink.getvalue().decode()
+
+
+def _write_parquet(predictions: Predictions, path: Path) -> None:
+    import pyarrow.parquet
+
+    with path.open("wb") as file:
+        pyarrow.parquet.write_table(predictions.table(), file)
+
+
+def _write_npy(predictions: Predictions, path: Path) -> None:
+    probs = predictions.probs
+    if pa.types.is_integer(predictions.ids.type):
+        # An array's rows are the ids 0..N-1, so such ids decide the order.
+        ids = to_numpy(predictions.ids)
+        probs = probs[np.argsort(ids)] if (ids.min(), ids.max()) == (0, len(ids) - 1) else probs
+    with path.open("wb") as file:
+        np.save(file, probs)
+
+
+def _write_npz(predictions: Predictions, path: Path) -> None:
+    with path.open("wb") as file:
+        np.savez(file, **predictions.arrays())  # type: ignore[arg-type]
+
+
+def _write_torch(predictions: Predictions, path: Path) -> None:
+    import torch
+
+    arrays = predictions.arrays()
+    torch.save({k: v.tolist() if v.dtype.kind == "U" else torch.tensor(v) for k, v in arrays.items()}, path)
+
+
+def _write_safetensors(predictions: Predictions, path: Path) -> None:
+    import safetensors.numpy
+
+    arrays = predictions.arrays()
+    text = {name: json.dumps(values.tolist()) for name, values in arrays.items() if values.dtype.kind == "U"}
+    numbers = {name: np.ascontiguousarray(values) for name, values in arrays.items() if name not in text}
+    path.write_bytes(safetensors.numpy.save(numbers, metadata=text))
+
+
+_WRITERS: Mapping[str, Callable[[Predictions, Path], None]] = {
+    ".csv": lambda predictions, path: _write_text(predictions.table(), str(path), ","),
+    ".tsv": lambda predictions, path: _write_text(predictions.table(), str(path), "\t"),
+    ".parquet": _write_parquet,
+    ".npy": _write_npy,
+    ".npz": _write_npz,
+    ".pt": _write_torch,
+    ".safetensors": _write_safetensors,
+}
+
+
+def check_output(path: File) -> None:
+    """Refuse a format that cannot be written, before any work is done."""
+    if Path(path).suffix.lower() not in _WRITERS:
+        raise InputError(f"Cannot write {path}: its extension must be one of {', '.join(_WRITERS)}.")
+
+
+def write_predictions(path: File, predictions: Predictions) -> None:
+    check_output(path)
+    with atomic_path(path) as draft, blaming(path):
+        _WRITERS[Path(path).suffix.lower()](predictions, draft)

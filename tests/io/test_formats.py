@@ -1,0 +1,122 @@
+"""Binary formats."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.torch
+import scipy.sparse
+import torch
+
+from calkit import InputError
+from calkit.io import load_inputs
+
+ARRAYS = {
+    "logits": torch.tensor([[1.5, -0.25], [0.5, 2.25], [-1.5, 0.75], [0.125, 0.25]]),
+    "labels": torch.tensor([0, 1, 1, -1]),
+    "edges": torch.tensor([[0, 1, 3], [1, 2, 2]]),
+    "features": torch.arange(1.5, 13).reshape(4, 3),
+    "calibration": torch.tensor([True, False, True, False]),
+    "train": torch.tensor([1]),
+}
+ADJACENCY = [[1, 0, 0, 0], [1, 1, 0, 0], [0, 1, 1, 1], [0, 0, 0, 1]]
+SAVERS = {
+    ".npy": lambda path, array: np.save(path, array.numpy()),
+    ".npz": lambda path, array: np.savez_compressed(path, array.numpy()),
+    ".pt": lambda path, array: torch.save(array, path),
+    ".safetensors": lambda path, array: safetensors.torch.save_file({"tensor": array}, path),
+    ".parquet": lambda path, array: pd.DataFrame(array.T if path.stem == "edges" else array).to_parquet(path),
+}
+
+
+def assert_is_the_example(data):
+    assert data.logits.tolist() == ARRAYS["logits"].tolist()
+    assert data.labels.tolist() == [0, 1, 1, -1]
+    assert (data.calibration.tolist(), data.train.tolist()) == ([0, 2], [1])
+    assert torch.equal(data.graph.features, ARRAYS["features"])
+    assert data.graph.adjacency.to_dense().tolist() == ADJACENCY
+
+
+@pytest.mark.parametrize("suffix", SAVERS)
+def test_one_array_per_file(tmp_path, suffix):
+    paths = {role: tmp_path / (role + suffix) for role in ARRAYS}
+    for role, path in paths.items():
+        SAVERS[suffix](path, ARRAYS[role])
+    assert_is_the_example(load_inputs(**paths, directed=True))
+
+
+def test_one_archive_with_the_names_of_pyg(tmp_path):
+    keys = ("logits", "y", "edge_index", "x", "val_mask", "train_idx")
+    torch.save(dict(zip(keys, ARRAYS.values(), strict=True)), tmp_path / "all.pt")
+    assert_is_the_example(load_inputs(**dict.fromkeys(ARRAYS, tmp_path / "all.pt"), directed=True))
+
+
+def test_sparse_matrices(tmp_path):
+    scipy.sparse.save_npz(tmp_path / "edges.npz", scipy.sparse.csr_array(np.transpose(ADJACENCY)))
+    torch.save(torch.eye(4, 90).to_sparse(), tmp_path / "x.pt")
+    graph = load_inputs(edges=tmp_path / "edges.npz", features=tmp_path / "x.pt", directed=True).graph
+    assert graph.adjacency.to_dense().tolist() == ADJACENCY
+    assert torch.equal(graph.features.to_dense(), torch.eye(4, 90))
+
+
+def test_a_dataset_file_serves_as_edges_features_and_labels(data_dir):
+    data = load_inputs(**dict.fromkeys(("edges", "features", "labels"), data_dir / "cora.npz"))
+    assert (data.graph.num_edges, data.graph.num_features, data.classes) == (10_556 + 2_708, 1_433, 7)
+
+
+@pytest.mark.parametrize(
+    "index", [pd.Index(["b", "a"]), pd.RangeIndex(9, 7, -1), pd.Index([5, 3], name="node")]
+)
+def test_parquet_with_an_index_and_lists(tmp_path, index):
+    pd.DataFrame({"logits": [[0.5, 1.5], [2.5, 3.5]]}, index).to_parquet(tmp_path / "z.parquet")
+    data = load_inputs(logits=tmp_path / "z.parquet")
+    assert data.nodes.ids.to_pylist() == sorted(index)
+    assert data.logits.tolist() == [[2.5, 3.5], [0.5, 1.5]]
+
+
+class Marker:
+    """Unpickling it creates a file."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "save", "way_out"),
+    [
+        (".pt", torch.save, "torch.save"),
+        (".npy", lambda value, path: np.save(path, np.array([value])), "np.save"),
+        (".npz", lambda value, path: np.savez(path, logits=np.array([value])), "np.save"),
+        (".pkl", lambda value, path: path.write_bytes(pickle.dumps(value)), "Export"),
+    ],
+)
+def test_nothing_is_unpickled(tmp_path, suffix, save, way_out):
+    save(Marker(tmp_path / "ran"), tmp_path / f"z{suffix}")
+    with pytest.raises(InputError, match=way_out):
+        load_inputs(logits=tmp_path / f"z{suffix}")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("suffix", SAVERS)
+def test_damaged_and_missing_files(tmp_path, suffix):
+    path = tmp_path / f"z{suffix}"
+    with pytest.raises(InputError, match="No such file"):
+        load_inputs(logits=path)
+    SAVERS[suffix](path, ARRAYS["logits"])
+    whole = path.read_bytes()
+    for size in (0, 5, len(whole) // 2, len(whole) - 9):
+        path.write_bytes(whole[:size])
+        with pytest.raises(InputError, match=f"z{suffix}: "):
+            load_inputs(logits=path)
+
+
+def test_a_huge_declared_size_is_not_allocated(tmp_path):
+    scipy.sparse.save_npz(tmp_path / "x.npz", scipy.sparse.coo_array(([1.0], ([0], [0])), shape=(10**12, 2)))
+    for role in ("features", "logits", "labels", "edges"):
+        with pytest.raises(InputError):
+            load_inputs(**{role: tmp_path / "x.npz"})

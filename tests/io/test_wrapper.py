@@ -1,0 +1,121 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch_geometric.data import Batch, Data
+from torch_geometric.nn import GCN, GCNConv, global_mean_pool
+
+import calkit
+
+
+@pytest.fixture
+def data(toy):
+    nodes = torch.arange(300)
+    masks = {"train_mask": torch.isin(nodes, toy.train), "val_mask": torch.isin(nodes, toy.calibration)}
+    return Data(toy.features, toy.edge_index, y=toy.labels, **masks)
+
+
+def trained(data, outputs=4, loss=nn.functional.cross_entropy):
+    torch.manual_seed(0)
+    model = GCN(10, 8, 2, outputs, dropout=0.5, norm="batch_norm")
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    for _ in range(10):
+        optimizer.zero_grad()
+        loss(model(data.x, data.edge_index)[data.train_mask], data.y[data.train_mask]).backward()
+        optimizer.step()
+    return model
+
+
+class Adapter(nn.Module):
+    def __init__(self, model, last=lambda logits: logits):
+        super().__init__()
+        self.model, self.last = model, last
+
+    def forward(self, data):
+        return self.last(self.model(data.x, data.edge_index))
+
+
+class OtherNames(Adapter):
+    def forward(self, features, links):
+        return self.model(features, links)
+
+
+def test_a_model_in_training_mode_is_left_as_it_was(data, toy):
+    model = trained(data)
+    model.convs[0].eval()
+    modes, weights = [m.training for m in model.modules()], copy.deepcopy(model.state_dict())
+    output = calkit.calibrate_model(model, data)(data.x, data.edge_index)
+    assert [m.training for m in model.modules()] == modes
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+    logits = model.eval()(data.x, data.edge_index)
+    by_hand = calkit.calibrator("evidence").fit(
+        toy.graph, logits, data.y, calibration=toy.calibration, train=toy.train
+    )
+    torch.testing.assert_close(output.exp(), by_hand.predict_proba(toy.graph, logits))
+
+
+def test_it_is_called_as_the_model_is(data):
+    model = trained(data)
+    expected = calkit.calibrate_model(model, data, "cagcn:max_epochs=3")(edge_index=data.edge_index, x=data.x)
+    for other, arguments, options in [
+        (Adapter(model), [data], {}),
+        (OtherNames(model), [data.x, data.edge_index], {}),
+        (OtherNames(model), [data.x, data.edge_index], {"inputs": (data.x, data.edge_index)}),
+    ]:
+        calibrated = calkit.calibrate_model(other, data, "cagcn:max_epochs=3", **options)
+        torch.testing.assert_close(calibrated(*arguments), expected)
+
+
+def test_probabilities_in_probabilities_out(data):
+    model = trained(data)
+    expected = calkit.calibrate_model(Adapter(model), data, "ts")(data).exp()
+    calibrated = calkit.calibrate_model(Adapter(model, nn.Softmax(1)), data, "ts", probs=True)
+    torch.testing.assert_close(calibrated(data), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("multilabel", [False, True])
+def test_log_odds_keep_their_shape(data, multilabel):
+    data.y = torch.stack([data.y % 2, data.y // 2], 1)[:, : 1 + multilabel].float()
+    model = Adapter(
+        trained(data, 1 + multilabel, nn.functional.binary_cross_entropy_with_logits), torch.squeeze
+    )
+    ratio = calkit.calibrate_model(model, data, "ts", multilabel=multilabel)(data) / model.eval()(data)
+    assert ratio.shape == data.y.squeeze().shape
+    assert ratio.min() > 0
+    torch.testing.assert_close(ratio, ratio[0].expand_as(ratio), rtol=1e-3, atol=0)
+
+
+def test_a_saved_calibrator_wraps_the_model_on_another_graph(data, tmp_path):
+    model, smaller = trained(data), data.subgraph(torch.arange(200))
+    calibrated = calkit.calibrate_model(model, data)
+    calibrated.calibrator.save(tmp_path / "c.safetensors")
+    loaded = calkit.CalibratedModel(model, calkit.load(tmp_path / "c.safetensors"))
+    known = torch.where(smaller.train_mask, smaller.y, -1)
+    first, second = (each(smaller.x, smaller.edge_index, known=known) for each in (calibrated, loaded))
+    assert first.shape == (200, 4)
+    assert torch.equal(first, second)
+
+
+@pytest.mark.filterwarnings("ignore::calkit.CalibrationWarning")
+def test_graph_classification(data):
+    class Pooled(GCNConv):
+        def forward(self, x, edge_index, batch):
+            return global_mean_pool(super().forward(x, edge_index), batch)
+
+    parts = [data.subgraph(torch.arange(i, i + 10)) for i in range(0, 300, 10)]
+    batch = Batch.from_data_list([Data(part.x, part.edge_index, y=part.y[:1]) for part in parts])
+    calibrated = calkit.calibrate_model(Pooled(10, 4), batch, "ts", calibration=range(30))
+    torch.testing.assert_close(
+        calibrated(batch.x, batch.edge_index, batch.batch).exp().sum(1), torch.ones(30)
+    )
+
+
+def test_refusals(data):
+    model = trained(data)
+    with pytest.raises(calkit.InputError, match="returned a tuple"):
+        calkit.calibrate_model(Adapter(model, lambda logits: (logits, logits)), data)
+    del data.val_mask
+    with pytest.raises(calkit.InputError, match="calibration="):
+        calkit.calibrate_model(model, data)
