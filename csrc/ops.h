@@ -122,6 +122,62 @@ struct RouteBackward : RoutingOperands {
   Matrix grad_scores;
 };
 
+// For each head h, over the entries e = (r, j) of a row, with the matrix's scales unused:
+//   score = leaky_relu(matrix.values[e] * (query[r, h] + key[j, h])), or the same with * for + if `product`
+//   out[r, h] = sum_e dropout(softmax(score)) * states[j, h], which is zero for an empty row
+// A query is one number, so the forward pass also sums d out / d query, and backward needs only the transpose.
+struct AttentionOperands {
+  Matrix query, key;  // [rows, heads], [sources, heads]
+  Matrix states;      // [sources, heads * width]
+  Matrix out;         // [rows, heads * width]
+  // The forward pass writes these two for the backward pass, unless they are left out (both or neither).
+  Matrix tangent;  // [rows, heads * width]: d out / d query
+  Matrix summary;  // [rows, 3 * heads]: the top score, 1 / sum exp(score - top), and room for <grad, out>
+  int64_t heads, width;
+  bool product;
+  Activation dropout;
+
+  static constexpr float kSlope = 0.2f;
+
+  // Ends in a maximum, which cannot fuse into a later subtraction, so that every pass rounds it alike.
+  template <class Real>
+  CALKIT_INLINE Real score(float edge, Real q, Real k) const {
+    const Real raw = edge * (product ? q * k : q + k), leaked = kSlope * raw;
+    return raw > leaked ? raw : leaked;
+  }
+
+  // The score's derivative by the query, where `other` is the key, and the other way round.
+  template <class Real>
+  CALKIT_INLINE Real slope(float edge, Real score, Real other) const {
+    const Real inner = product ? edge * other : edge + Real{};
+    return score > 0.f ? inner : kSlope * inner;
+  }
+
+  // The dropout counter of an entry's head 0.
+  CALKIT_INLINE uint32_t counter(int64_t row, int64_t source) const {
+    return (uint32_t(row) * uint32_t(key.rows) + uint32_t(source)) * uint32_t(heads);
+  }
+};
+
+struct EdgeSoftmax : AttentionOperands {
+  Csr matrix;
+};
+
+// By rows: grad_query = <grad, tangent>, and <grad, out> goes to the summary. Then by sources, with p the softmax:
+//   grad_states[j] = sum_r dropout(p) * grad[r]
+//   grad_key[j] = <states[j], sum_r dropout(p) * slope * grad[r]> - sum_r p * slope * <grad[r], out[r]>
+struct EdgeSoftmaxBackward : AttentionOperands {
+  Csr transposed;
+  Matrix grad, grad_query, grad_key, grad_states;
+};
+
+// out[e] = <left[r], right[j]> for each entry e = (r, j); the matrix's values and scales are unused.
+struct SampledProduct {
+  Csr matrix;
+  Matrix left, right;
+  float* out;
+};
+
 struct Launch {
   int device;  // a CUDA device, or -1 for the CPU
   uintptr_t stream;
