@@ -55,5 +55,6 @@ PYBIND11_MODULE(_native, module) {
   py::class_<CsrHandle>(module, "Csr").def(py::init(&make_csr));
   bind_products(module);
   bind_mixture(module);
+  bind_attention(module);
   bind_scores(module);
 }
