@@ -1,0 +1,91 @@
+"""From a name or a path to a `Dataset`, with the preprocessing of the chosen protocol."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+
+from calkit.data.dataset import Dataset
+from calkit.data.download import download
+from calkit.data.generate import GENERATED, generate_dataset
+from calkit.data.npz import StoredGraph, read_npz
+from calkit.errors import InputError, suggest
+from calkit.graph import Graph
+from calkit.paper import PAPER_DATASETS
+
+PROTOCOLS = ("standard", "paper")
+ROW_NORMALISED = ("cora", "citeseer", "pubmed")
+PAPER_WITHOUT_LOOPS = ("computers", "photo", "cs", "physics")
+PAPER_LARGEST_COMPONENT = ("cora-full", *PAPER_WITHOUT_LOOPS)
+
+
+def load_dataset(name_or_path: str | Path, protocol: str = "standard", directed: bool = False) -> Dataset:
+    """A generated graph, an .npz file, $CALKIT_DATA/NAME.npz, or one of the GETS paper's ten graphs.
+
+    Edges are symmetrised unless `directed`. `protocol="paper"` preprocesses as the released GETS code does.
+    """
+    if protocol not in PROTOCOLS:
+        raise InputError(f"protocol must be 'standard' or 'paper', but it is {protocol!r}.")
+    name, path = locate_dataset(name_or_path)
+    if path is None and name in GENERATED:
+        return generate_dataset(**GENERATED[name], name=name, cache=name != "generated")
+    stored = read_npz(path or download(name))
+    if protocol == "paper" and name in PAPER_LARGEST_COMPONENT:
+        stored = _largest_component(stored)
+    features = stored.features
+    if name in ROW_NORMALISED and features is not None:
+        features = _row_normalised(features)
+    incoming = (stored.adjacency.T if directed else stored.adjacency + stored.adjacency.T).tocsr()
+    incoming.sum_duplicates()
+    self_loops = not (protocol == "paper" and name in PAPER_WITHOUT_LOOPS)
+    graph = Graph.from_csr(incoming.indptr, incoming.indices, features=features, self_loops=self_loops)
+    masks = {part: torch.from_numpy(mask) for part, mask in stored.masks.items()}
+    return Dataset(name, graph, torch.from_numpy(stored.labels), int(stored.labels.max()) + 1, masks=masks)
+
+
+def locate_dataset(name_or_path: str | Path) -> tuple[str, Path | None]:
+    """The dataset's name and its file, or None for one that is generated or downloaded. Reads nothing."""
+    text, path = str(name_or_path), Path(name_or_path).expanduser()
+    if path.suffix.lower() == ".npz" or len(path.parts) > 1:
+        if not path.is_file():
+            raise InputError(f"The dataset file {text} does not exist, or is not a file.")
+        return _canonical(path.stem), path
+    name, folder = _canonical(text), os.environ.get("CALKIT_DATA")
+    local = (
+        {_canonical(file.stem): file for file in Path(folder).expanduser().glob("*.npz")} if folder else {}
+    )
+    if name in local and name not in GENERATED:
+        return name, local[name]
+    if name in GENERATED or name in PAPER_DATASETS:
+        return name, None
+    names = [*GENERATED, *sorted({*PAPER_DATASETS, *local})]
+    raise InputError(
+        f"There is no dataset {text!r}.{suggest(text, names)} Give the path of an .npz file, "
+        f"or one of: {', '.join(names)}."
+    )
+
+
+def _canonical(name: str) -> str:
+    """The built-in names are matched in any letter case."""
+    return name.lower() if name.lower() in (*PAPER_DATASETS, *GENERATED) else name
+
+
+def _largest_component(stored: StoredGraph) -> StoredGraph:
+    from scipy.sparse.csgraph import connected_components
+
+    _, component = connected_components(stored.adjacency, directed=False)
+    kept = np.flatnonzero(component == np.bincount(component).argmax())
+    return StoredGraph(
+        stored.adjacency[kept][:, kept],
+        None if stored.features is None else stored.features[kept],
+        stored.labels[kept],
+        {part: mask[:, kept] for part, mask in stored.masks.items()},
+    )
+
+
+def _row_normalised(features: Any) -> Any:
+    sums = abs(features).sum(axis=1)
+    return scipy.sparse.diags_array(1 / np.where(sums > 0, sums, 1)) @ features
