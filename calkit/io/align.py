@@ -22,9 +22,9 @@ def nodes_of_rows(origin: str, rows: Matrix | Labels) -> Nodes:
     return Nodes(len(rows), origin) if rows.ids is None else Nodes.of(origin, rows.ids)
 
 
-def nodes_of_edges(origin: str, ends: tuple[Cells, Cells], labelled: Nodes | None) -> Nodes:
+def nodes_of_edges(origin: str, ends: Cells, labelled: Nodes | None) -> Nodes:
     """The nodes that have an edge or a label."""
-    linked = Nodes.of(origin, *ends)
+    linked = Nodes.of(origin, ends)
     if labelled is None or not len(linked):
         return labelled or linked
     if labelled.given_ids is None:
@@ -52,7 +52,7 @@ def align_rows(matrix: Matrix, nodes: Nodes) -> tuple[Any, np.ndarray]:
     )
     if isinstance(values, Tensor) and values.is_floating_point():
         _require_finite(values, nodes, order)
-    return values if (np.diff(order) > 0).all() else values[np.argsort(order)], order
+    return values if (np.diff(order) > 0).all() else values[np.argsort(order)], order.copy()
 
 
 def _require_finite(values: Tensor, nodes: Nodes, order: np.ndarray) -> None:

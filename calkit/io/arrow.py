@@ -29,6 +29,20 @@ def whole(cells: Cells) -> pa.Array:
     return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks or [pa.nulls(0, cells.type)])
 
 
+def unzip(lists: Cells, width: int) -> list[Cells]:
+    """One column per place in lists that all have this length."""
+    items = whole(lists).flatten()
+    return [items.take(to_arrow(np.arange(place, len(items), width))) for place in range(width)]
+
+
+def distinct(*columns: Cells) -> tuple[pa.Array, np.ndarray]:
+    """The values that occur, and the place among them of each cell, column after column."""
+    if len({cells.type for cells in columns}) > 1:
+        columns = tuple(cells.cast(pa.string()) for cells in columns)
+    encoded = pa.concat_arrays([whole(cells) for cells in columns]).dictionary_encode()
+    return encoded.dictionary, to_numpy(encoded.indices)
+
+
 def to_numpy(cells: Cells) -> np.ndarray:
     """Numbers or booleans, read-only. Nulls become NaN."""
     if cells.null_count or not len(cells):

@@ -13,7 +13,7 @@ from calkit.io.arrow import Cells, to_arrow, to_numpy, whole
 
 MISSING = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "?")
 _NUMBER = re.compile(r"[-+\u2212]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf(inity)?)|true|false", re.IGNORECASE)
-_WHOLE = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]*(e[-+]?[0-9]{1,2})?)?", re.IGNORECASE)
+_WHOLE = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]*)?(e[-+][0-9]{1,2})?", re.IGNORECASE)
 _FORMULA = r"'*[=+\-@\t\r]"
 
 

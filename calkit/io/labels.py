@@ -9,7 +9,7 @@ import pyarrow as pa
 from calkit.errors import InputError
 from calkit.io import names
 from calkit.io.arrays import Array
-from calkit.io.arrow import Cells, to_numpy, whole
+from calkit.io.arrow import Cells, distinct
 from calkit.io.cells import MISSING, parse_whole
 from calkit.io.formats import read_file
 from calkit.io.matrices import Matrix, place_names, read_matrix
@@ -88,11 +88,11 @@ def read_labels(file: File, role: str, known: Cells | None) -> Labels:
     if len({len(column.cells) for column in table.columns}) > 1:
         raise InputError("its ids and its labels differ in number.")
     ids, labels = _ids_and_labels(table)
-    encoded = whole(labels.keys).dictionary_encode()
-    words = encoded.dictionary.cast(pa.string()).to_pylist()
+    values, codes = distinct(labels.keys)
+    words = values.cast(pa.string()).to_pylist()
     # Beside an empty cell, pandas writes the label 3 as 3.0.
     words = [word if (number := parse_whole(word)) is None else str(number) for word in words]
-    return Labels(to_numpy(encoded.indices), words, ids and ids.keys, table.blank_rows)
+    return Labels(codes, words, ids and ids.keys, table.blank_rows)
 
 
 def _ids_and_labels(table: Table) -> tuple[Column | None, Column]:

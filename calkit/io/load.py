@@ -12,7 +12,7 @@ from calkit import checks
 from calkit.errors import InputError
 from calkit.graph import Graph
 from calkit.io.align import align_labels, align_rows, nodes_of_edges, nodes_of_rows
-from calkit.io.arrow import Cells, to_arrow
+from calkit.io.arrow import Cells, distinct, to_arrow
 from calkit.io.edges import read_edges
 from calkit.io.inputs import Inputs
 from calkit.io.labels import Labels, read_label_matrix, read_labels, require_column_order
@@ -134,9 +134,10 @@ class _Job:
         with blaming(file):
             ends = read_edges(file, self.nodes.given_ids)
             checks.require_within(len(ends[0]), checks.MAX_EDGES, "edges")
+            ids, places = distinct(*ends)
             if not self.nodes_are_final:
-                self.result.nodes = nodes_of_edges(str(file), ends, self.nodes or None)
-            edge_index = torch.from_numpy(np.stack([self.nodes.find(end) for end in ends]))
+                self.result.nodes = nodes_of_edges(str(file), ids, self.nodes or None)
+            edge_index = self.nodes.find(ids).astype(np.int32)[places].reshape(2, -1)
         self.layout.has_edges, self.layout.directed = True, directed
         return Graph(edge_index, len(self.nodes), features, undirected=not directed)
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calkit.errors import InputError
-from calkit.io.arrow import Cells, to_arrow, to_numpy, whole
+from calkit.io.arrow import Cells, distinct, to_arrow, to_numpy
 
 _NO_ID = "a row has an empty cell where a node's id is needed."
 
@@ -27,9 +27,7 @@ class Nodes:
     @staticmethod
     def of(origin: str, *columns: Cells) -> "Nodes":
         """The nodes that occur in any of the columns."""
-        if len({cells.type for cells in columns}) > 1:
-            columns = tuple(cells.cast(pa.string()) for cells in columns)
-        ids = pc.unique(pa.chunked_array([whole(cells) for cells in columns]))
+        ids, _ = distinct(*columns)
         ids = ids.take(pc.array_sort_indices(ids))
         if len(ids) and ids[0].as_py() == "":
             raise InputError(_NO_ID)
@@ -56,7 +54,7 @@ class Nodes:
         ids = self.ids
         if ids.type != keys.type:
             ids, keys = ids.cast(pa.string()), keys.cast(pa.string())
-        found = pc.index_in(keys, ids)
+        found = pc.index_in(_comparable(keys), _comparable(ids))
         if found.null_count:
             raise self._strangers(pc.unique(keys.filter(found.is_null())))
         return to_numpy(found)
@@ -99,3 +97,9 @@ class Nodes:
         return InputError(
             f"the node {first!r} is not among the {self.count} nodes in {self.origin}{others}.{hint}"
         )
+
+
+def _comparable(ids: Cells) -> Cells:
+    """Unicode has two ways to write é, and systems differ in which they save."""
+    is_plain = not pa.types.is_string(ids.type) or pc.all(pc.string_is_ascii(ids)).as_py()
+    return ids if is_plain else pc.utf8_normalize(ids, "NFD")

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from calkit.errors import InputError
-from calkit.io.arrow import Cells, to_arrow
+from calkit.io.arrow import Cells, to_arrow, unzip
 from calkit.io.table import Column, Table
 
 
@@ -34,7 +34,7 @@ def _plain(name: str, cells: Cells) -> list[tuple[str, Cells]]:
         lengths = pc.unique(pc.list_value_length(cells)).to_pylist()
         if len(lengths) != 1 or not lengths[0]:
             raise InputError(f"the lists in column {name!r} differ in length or are empty.")
-        return [(str(place), pc.list_element(cells, place)) for place in range(lengths[0])]
+        return [(str(place), part) for place, part in enumerate(unzip(cells, lengths[0]))]
     if pa.types.is_dictionary(kind):
         return _plain(name, cells.cast(kind.value_type))
     numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)

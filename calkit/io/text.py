@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calkit.errors import InputError
-from calkit.io.arrow import Cells, to_arrow, to_numpy
+from calkit.io.arrow import Cells, to_arrow, to_numpy, unzip
 from calkit.io.cells import is_word
 from calkit.io.header import split_header
 from calkit.io.names import names_role
@@ -61,7 +61,8 @@ def _decode(path: Path) -> str:
 
 
 def _without_comments(text: str) -> str:
-    text = _COMMENT.sub("", "\n" + text.removesuffix("\n") + "\n")[1:]
+    text = text if text.endswith("\n") else text + "\n"
+    text = _COMMENT.sub("", "\n" + text)[1:]
     return _NETWORKX_ATTRIBUTES.sub("", text) if text.endswith("}\n") else text
 
 
@@ -124,8 +125,7 @@ def _split_at_whitespace(lines: Cells) -> tuple[list[Cells], list[str]] | None:
         return None
     if len(odd):
         raise _ragged(lines[odd[0]].as_py())
-    places = to_arrow(np.arange(width))
-    return [pc.list_element(fields[start:], place) for place in places], lines[:start].to_pylist()
+    return unzip(fields[start:], width), lines[:start].to_pylist()
 
 
 def _ragged(line: str) -> InputError:

@@ -84,6 +84,11 @@ def test_ids_keep_their_zeros_and_their_size(load):
     assert load(edges=f"0 {10**30}\n5 0\n").nodes.ids.to_pylist() == ["0", str(10**30), "5"]
 
 
+def test_accents_match_in_either_unicode_form(load):
+    data = load(logits="id,a,b\nzo\u00eb,0.5,1.5\n", labels="id,label\nzoe\u0308,b\n")
+    assert (data.nodes.name(0), data.labels.tolist()) == ("zo\u00eb", [1])
+
+
 def test_several_labels_per_item(load):
     data = load(logits=LOGITS, labels="id,dog,cat\n10,1,0\n20,,1\n", multilabel=True)
     assert data.labels.tolist() == [[0, 1], [1, -1], [-1, -1]]
