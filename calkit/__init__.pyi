@@ -1,7 +1,7 @@
 from . import classifiers as classifiers
 from . import collections as collections
 from . import data as data
-from . import inputs as inputs
+from . import experiment as experiment
 from . import io as io
 from . import nn as nn
 from . import ops as ops
@@ -14,12 +14,12 @@ from .api import loss as loss
 from .api import register as register
 from .base import Calibrator as Calibrator
 from .batch import Batch as Batch
-from .batch import Context as Context
-from .batch import Shapes as Shapes
+from .context import Context as Context
+from .context import Shapes as Shapes
 from .errors import CalibrationWarning as CalibrationWarning
 from .errors import InputError as InputError
 from .errors import PluginError as PluginError
-from .fitting import Problem as Problem
+from .errors import suggest as suggest
 from .fitting import Schedule as Schedule
 from .fitting import descend as descend
 from .graph import Graph as Graph
@@ -36,6 +36,7 @@ from .options import Positive as Positive
 from .options import Rate as Rate
 from .paper import PAPER_DATASETS as PAPER_DATASETS
 from .paper import paper_presets as paper_presets
+from .problem import Problem as Problem
 from .registry import Registry as Registry
 from .sparse import Csr as Csr
 from .wrapper import CalibratedModel as CalibratedModel

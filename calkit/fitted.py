@@ -1,0 +1,123 @@
+"""The state of a fitted calibrator, and its application to a graph."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from calkit import checks
+from calkit.batch import Batch
+from calkit.context import Context, Shapes
+from calkit.errors import InputError, PluginError
+from calkit.graph import Graph
+
+
+@dataclass
+class Fitted:
+    """With `multilabel`, `module` is a ModuleList with a two-class module for each label.
+
+    `train` and `known` belong to the graph that has the given `fingerprint`, and are never used on another.
+    """
+
+    module: Any
+    shapes: Shapes
+    multilabel: bool
+    reads: set[str]
+    epochs: int = 0
+    history: dict[str, Tensor] = field(default_factory=dict)
+    fingerprint: str | None = None
+    train: Tensor | None = None
+    known: Tensor | None = None
+
+    def apply(
+        self, name: str, graph: Graph | None, logits: Tensor, train: Any, known: Any
+    ) -> dict[str, Tensor]:
+        """The module's details, with the calibrated "logits" among them."""
+        if logits.shape[1] != self.shapes.classes:
+            what = "labels" if self.multilabel else "classes"
+            raise InputError(
+                f"{name} was fitted for {self.shapes.classes} {what}, but the input has {logits.shape[1]}."
+            )
+        graph = checked_graph(graph, logits)
+        with torch.no_grad(), torch.autocast(logits.device.type, enabled=False):
+            self.module.to(logits.device)
+            if not self.multilabel:
+                return _run(name, self.module, self._context(name, graph, logits.float(), train, known))
+            each = [
+                _run(name, m, Context(graph, two_classes(logits, j)))["logits"]
+                for j, m in enumerate(self.module)
+            ]
+        return {"logits": torch.stack([pair[:, 1] - pair[:, 0] for pair in each], dim=1)}
+
+    def _context(self, name: str, graph: Graph | None, logits: Tensor, train: Any, known: Any) -> Context:
+        if graph is None and "graph" in self.reads:
+            raise InputError(f"{name} was fitted with a graph, and needs one here too (--edges).")
+        same = graph is not None and self.fingerprint is not None and graph.fingerprint == self.fingerprint
+        if train is None and (same or (self.train is not None and not self.train.numel())):
+            train = self.train
+        if known is None and same:
+            known = self.known
+        reason = "they were not saved with it" if same else "this is not the graph that it was fitted on"
+        missing = {
+            "train": f"{name} uses the classifier's training nodes, and {reason}. Pass them as train= (--train).",
+            "known": f"{name} uses the known labels of neighbours, and {reason}. "
+            "Pass them as known= (--known), with -1 where a label is unknown.",
+        }
+        if train is not None:
+            train = checks.as_nodes(train, len(logits), "train", allow_empty=True).to(logits.device)
+        if known is not None:
+            known = checks.as_known(known, *logits.shape).to(logits.device)
+        return Context(graph, logits, train, known, missing)
+
+
+def checked_graph(graph: Any, logits: Tensor) -> Graph | None:
+    if graph is None:
+        return None
+    if not isinstance(graph, Graph):
+        raise InputError(
+            f"graph must be a calkit.Graph or None, not {type(graph).__name__}. "
+            "Make one with calkit.Graph(edge_index, num_nodes=n) or calkit.Graph.from_pyg(data)."
+        )
+    if graph.num_nodes != len(logits):
+        raise InputError(f"The graph has {graph.num_nodes} nodes, but the logits have {len(logits)} rows.")
+    return graph.to(logits.device)
+
+
+def require_features(name: str, shapes: Shapes, graph: Graph) -> None:
+    if shapes.features and graph.num_features != shapes.features:
+        raise InputError(
+            f"{name} was fitted with {shapes.features} features, but the graph has {graph.num_features}."
+        )
+
+
+def two_classes(logits: Tensor, label: int) -> Tensor:
+    return torch.nn.functional.pad(logits[:, label, None].float(), (1, 0))
+
+
+def _run(name: str, module: Module, context: Context) -> dict[str, Tensor]:
+    batch = Batch(context, once=True)
+    out = module(batch)
+    if not isinstance(out, Tensor) or out.shape != context.logits.shape:
+        came = list(out.shape) if isinstance(out, Tensor) else type(out).__name__
+        raise PluginError(f"{name} must return logits of the shape {list(context.logits.shape)}, not {came}.")
+    checks.require_finite(out, f"The output of {name}")
+    return batch.details | {"logits": out}
+
+
+def keep_close_winners(values: Tensor, logits: Tensor) -> Tensor:
+    """Where rounding alone has cost the classifier's class its lead in `values`, gives the lead back."""
+    winners = _argmax(logits)
+    rows = (_argmax(values) != winners).nonzero()[:, 0]
+    if not len(rows):
+        return values
+    top, own = values[rows].amax(1), values[rows, winners[rows]]
+    close = top - own <= 1e-6 * top.abs()
+    lead = top[close].nextafter(top.new_tensor(torch.inf))
+    return values.index_put((rows[close], winners[rows[close]]), lead)
+
+
+def _argmax(values: Tensor) -> Tensor:
+    # NumPy's is vectorised, and torch's is not on a CPU.
+    return torch.from_numpy(values.numpy().argmax(1)) if values.is_cpu else values.argmax(1)

@@ -1,0 +1,134 @@
+"""The one training loop: full-batch Adam with early stopping."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim.adam import adam
+
+from calkit.errors import PluginError
+from calkit.ops.buffers import recycling
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Training stops after `patience` epochs without a stopping value that is `tolerance` below the best."""
+
+    max_epochs: int
+    patience: int | None
+    lr: float
+    weight_decay: float = 0.0
+    tolerance: float = 0.0
+    ties_improve: bool = False  # a value equal to the best counts as progress
+    keep_start: bool = False  # the starting weights compete with the trained ones
+    restore: bool = True  # end with the best weights, not the last
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeds torch's generators for the block, and puts their states back after it."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus, enabled=True):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index or 0].manual_seed(seed)
+        yield
+
+
+class _Adam:
+    """torch's fused Adam step, without the optimiser class, whose first use imports the compiler."""
+
+    def __init__(self, parameters: list[Tensor], schedule: Schedule) -> None:
+        self.parameters, self.schedule = parameters, schedule
+        self.means, self.squares = ([torch.zeros_like(p) for p in parameters] for _ in range(2))
+        self.steps = [torch.zeros((), device=p.device) for p in parameters]
+
+    def step(self, loss: Tensor) -> None:
+        grads = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        # The fused step pairs elements by their place in memory.
+        laid_out = [
+            grad if grad.stride() == parameter.stride() else torch.empty_like(parameter).copy_(grad)
+            for grad, parameter in zip(grads, self.parameters, strict=True)
+        ]
+        with torch.no_grad():
+            adam(
+                *(self.parameters, laid_out, self.means, self.squares, [], self.steps),
+                **{"lr": self.schedule.lr, "weight_decay": self.schedule.weight_decay},
+                **{
+                    "beta1": 0.9,
+                    "beta2": 0.999,
+                    "eps": 1e-8,
+                    "amsgrad": False,
+                    "maximize": False,
+                    "fused": True,
+                },
+            )
+
+
+class _Snapshot:
+    def __init__(self, module: Module) -> None:
+        self.live = list(module.state_dict().values())
+        self.kept = [tensor.clone() for tensor in self.live]
+
+    def take(self) -> None:
+        torch._foreach_copy_(self.kept, self.live)
+
+    def restore(self) -> None:
+        torch._foreach_copy_(self.live, self.kept)
+
+
+def descend(
+    module: Module, objective: Callable[[], Tensor], stopping: Callable[[], Tensor], schedule: Schedule
+) -> list[float]:
+    """Trains `module`, and returns the stopping value after each epoch. Lower is better.
+
+    An epoch is a step on `objective()` in training mode, then `stopping()` in eval mode without gradients.
+    Reading that value is the only wait for a GPU.
+    """
+    parameters: list[Tensor] = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    modules = list(module.modules())
+
+    def judged() -> float:
+        _set_mode(modules, training=False)
+        with torch.no_grad():
+            return stopping().item()
+
+    values: list[float] = []
+    with recycling(), torch.enable_grad():
+        best, waited = judged() if schedule.keep_start else math.inf, 0
+        optimiser, snapshot = _Adam(parameters, schedule), _Snapshot(module)
+        while parameters and len(values) < schedule.max_epochs and waited != schedule.patience:
+            _set_mode(modules, training=True)
+            optimiser.step(objective())
+            value = judged()
+            values.append(value)
+            waited += 1
+            if value < best - schedule.tolerance or (schedule.ties_improve and value == best):
+                best, waited = value, 0
+                snapshot.take()
+    _require_no_late_parameters(module, parameters)
+    if schedule.restore and parameters:
+        snapshot.restore()
+    module.eval()
+    return values
+
+
+def _set_mode(modules: list[Module], training: bool) -> None:
+    """Module.train(), without the walk through every attribute's checks unless a module overrides it."""
+    for module in modules:
+        if type(module).train is Module.train:
+            vars(module)["training"] = training
+    for module in modules:
+        if type(module).train is not Module.train:
+            module.train(training)
+
+
+def _require_no_late_parameters(module: Module, trained: list[Tensor]) -> None:
+    known = set(map(id, trained))
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad and id(parameter) not in known:
+            raise PluginError(f"The parameter {name} was created during training. Create it in __init__.")

@@ -1,0 +1,35 @@
+"""The four hooks. Each only announces factories by name; ordinary classes do the work."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pluggy
+
+hookspec = pluggy.HookspecMarker("calkit")
+hookimpl = pluggy.HookimplMarker("calkit")
+
+Factories = Mapping[str, Callable[..., Any]]
+HOOKS = {
+    "expert": "calkit_experts",
+    "gate": "calkit_gates",
+    "calibrator": "calkit_calibrators",
+    "loss": "calkit_losses",
+}
+
+
+class Hooks:
+    @hookspec
+    def calkit_experts(self) -> Factories | None:
+        """`factory(shapes, **options)` makes a module that maps a batch to a tensor or a `LastHop`."""
+
+    @hookspec
+    def calkit_gates(self) -> Factories | None:
+        """`factory(shapes, count, **options)` makes a module that maps a batch to (indices, weights, loss)."""
+
+    @hookspec
+    def calkit_calibrators(self) -> Factories | None:
+        """`factory(**options)` makes a `Calibrator`."""
+
+    @hookspec
+    def calkit_losses(self) -> Factories | None:
+        """`factory(**options)` makes a module that maps logits and labels to a scalar."""

@@ -1,0 +1,111 @@
+"""Calibrators that are fitted by gradient descent."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.functional import cross_entropy
+
+from calkit.base import Calibrator
+from calkit.batch import Batch
+from calkit.fitting import Schedule, descend
+from calkit.options import Count, NonNegative, Positive
+from calkit.problem import Problem
+
+Judge = Callable[[Tensor], Tensor]
+
+
+class IterativeCalibrator(Calibrator):
+    """Supplies `solve`: Adam on two thirds of the calibration nodes, stopped on the other third.
+
+    The starting weights are kept unless trained ones beat them there by more than chance. Under a paper
+    preset it trains on all calibration nodes and stops on the classifier's training nodes.
+    """
+
+    max_epochs: Count = 1000
+    patience: Count | None = 50
+    lr: Positive = 0.01
+    weight_decay: NonNegative = 0.0
+    loss: str = "nll"
+
+    def validate(self) -> None:
+        self.registry.prepare("loss", self.loss)
+
+    def start(self, module: Any, problem: Problem) -> None:
+        """Sets the weights that training starts from."""
+
+    def regulariser(self, logits: Tensor, labels: Tensor) -> Tensor | None:
+        """A term to add to the loss, from the calibrated logits of the training pass."""
+
+    def solve(self, module: Any, problem: Problem) -> None:
+        self.start(module, problem)
+        training, stopping = Batch.pair(problem.context, *self._split(problem))
+        labels, held_out = training.take(problem.labels), stopping.take(problem.labels)
+        classes = problem.context.logits.shape[1]
+        loss = self.registry.loss_for(self.loss, problem.labels[problem.calibration], classes)
+        judge = (
+            _GainBeyondChance(held_out)
+            if self.loss == "nll" and not self.released
+            else _plain(loss, held_out)
+        )
+        tracked: dict[str, list[Tensor]] = defaultdict(list)
+
+        def objective() -> Tensor:
+            logits = module(training)
+            terms = [*training.penalties, self.regulariser(logits, labels)]
+            training.penalties.clear()
+            return sum((term for term in terms if isinstance(term, Tensor)), loss(logits, labels))
+
+        def criterion() -> Tensor:
+            logits = module(stopping)
+            stopping.penalties.clear()
+            for name, value in stopping.tracked.items():
+                tracked[name].append(value)
+            return judge(logits)
+
+        values = descend(module, objective, criterion, self._schedule())
+        problem.history.update(
+            {name: torch.stack(rows[-len(values) :]).cpu() for name, rows in tracked.items()}
+        )
+        problem.history["stopping"] = torch.tensor(values)
+
+    def _split(self, problem: Problem) -> tuple[Tensor, Tensor]:
+        nodes = problem.calibration
+        if self.released or len(nodes) < 3:
+            return nodes, problem.train if self.released and len(problem.train) else nodes
+        held = (torch.randperm(len(nodes)) < len(nodes) // 3).to(nodes.device)
+        return nodes[~held], nodes[held]
+
+    def _schedule(self) -> Schedule:
+        limits = (self.max_epochs, self.patience, self.lr, self.weight_decay)
+        return (
+            Schedule(*limits, ties_improve=True)
+            if self.released
+            else Schedule(*limits, 1e-5, keep_start=True)
+        )
+
+
+def _plain(loss: Module, labels: Tensor) -> Judge:
+    return lambda logits: loss(logits, labels)
+
+
+class _GainBeyondChance:
+    """The mean change in NLL since the first call, plus a standard error of it and a toll of one nat in all.
+
+    Choosing the best of many epochs on few nodes flatters the winner, and this takes that back.
+    """
+
+    def __init__(self, labels: Tensor) -> None:
+        self.labels = labels
+        self.start: Tensor | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        nll, count = cross_entropy(logits, self.labels, reduction="none"), len(self.labels)
+        if self.start is None:
+            self.start = nll
+            return nll.new_zeros(())
+        spread, mean = torch.std_mean(nll - self.start, correction=0)
+        return mean.add(spread, alpha=count**-0.5) + 1 / count

@@ -1,0 +1,87 @@
+"""The inputs that the built-in experts and gates can read, by name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+import calkit
+from calkit import Context, Csr, Shapes
+from calkit.nn import Input
+from calkit_plugins._structure import CENTRALITIES, FrozenDegreeTable, Node2Vec, centralities, degree_steps
+
+Structure = Literal["degree", "centrality", "node2vec"]
+
+
+def raw_logits(context: Context) -> Tensor:
+    return context.logits
+
+
+def centred_logits(context: Context) -> Tensor:
+    """Adding a constant to a node's logits changes no probability, so it must change no temperature."""
+    return context.logits - context.logits.mean(1, keepdim=True)
+
+
+def node_features(context: Context) -> Tensor | Csr:
+    if context.graph.features is None:
+        raise calkit.InputError("This calibrator was fitted with features, but the graph has none.")
+    return context.graph.features
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Each method gives one input, or None if the graph lacks it."""
+
+    shapes: Shapes
+    released: bool = False
+    feature_width: int = 16
+    structure_width: int = 16
+    structure_kind: Structure = "degree"
+
+    def logits(self) -> Input:
+        values = raw_logits if self.released else centred_logits
+        return Input(values, self.shapes.classes, standardize=not self.released)
+
+    def features(self) -> Input | None:
+        if not self.shapes.features:
+            return None
+        return Input(node_features, self.shapes.features, self.feature_width, standardize=not self.released)
+
+    def structure(self) -> Input:
+        if self.structure_kind == "centrality":
+            return Input(_centralities, CENTRALITIES, self.structure_width, standardize=True)
+        if self.structure_kind == "node2vec":
+            return Input(Node2Vec(self.structure_width), self.structure_width, standardize=True)
+        if self.released:
+            return Input(
+                FrozenDegreeTable(self.shapes.max_degree, self.structure_width), self.structure_width
+            )
+        steps = degree_steps(self.shapes.max_degree)
+        return Input(steps, len(steps.bounds), self.structure_width, standardize=True)
+
+    def combination(self, text: str) -> list[Input]:
+        """The inputs that `text`, such as "logits+features", names and the graph has."""
+        found = [NAMED[name](self) for name in names_in(text)]
+        return [each for each in found if each is not None]
+
+
+def _centralities(context: Context) -> Tensor:
+    return context.graph.cached(centralities)
+
+
+NAMED: dict[str, Callable[[Inputs], Input | None]] = {
+    "logits": Inputs.logits,
+    "features": Inputs.features,
+    "structure": Inputs.structure,
+    "degree": Inputs.structure,
+}
+
+
+def names_in(text: str) -> list[str]:
+    names = list(dict.fromkeys(name.strip() for name in text.split("+")))
+    for name in set(names) - NAMED.keys():
+        raise calkit.InputError(
+            f"There is no input {name!r}.{calkit.suggest(name, NAMED)} Join any of {', '.join(NAMED)} with +."
+        )
+    return names
