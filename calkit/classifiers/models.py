@@ -1,0 +1,133 @@
+"""The networks. Each computes its last layer at a batch's rows alone, and shares what precedes any dropout."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import BatchNorm1d, Identity, Module, ModuleList, Parameter, ParameterList
+from torch.nn.functional import elu
+
+from calkit.batch import Batch
+from calkit.classifiers.first_layer import FirstLayer, glorot
+from calkit.classifiers.settings import Settings
+from calkit.context import Context
+from calkit.convolution import convolve
+from calkit.graph import Graph
+from calkit.nn.attention import GraphAttention, looped_adjacency
+from calkit.ops import Term, activate, linear
+from calkit.sparse import Csr
+
+
+def context_of(graph: Graph) -> Context:
+    """A classifier's input has no logits yet."""
+    return Context(graph, torch.empty(graph.num_nodes, 0, device=graph.device))
+
+
+class Classifier(Module):
+    """`module(graph)` gives the [N, K] logits. `widths` are those of the layers' outputs."""
+
+    def __init__(self, graph: Graph, widths: list[int], settings: Settings) -> None:
+        super().__init__()
+        self.first = FirstLayer(graph, widths[0], settings.standardise)
+        self.weights = ParameterList(map(glorot, widths, widths[1:]))
+        self.dropout = settings.dropout
+
+    def forward(self, graph: Graph) -> Tensor:
+        return self.logits(Batch(context_of(graph), once=True))
+
+    def logits(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def rate(self) -> float:
+        return self.dropout * self.training
+
+
+class GCN(Classifier):
+    """Graph convolutions with [batch norm], ReLU and dropout between them (Kipf and Welling 2017)."""
+
+    def __init__(self, graph: Graph, classes: int, settings: Settings) -> None:
+        widths = [settings.hidden] * (settings.layers - 1) + [classes]
+        super().__init__(graph, widths, settings)
+        self.biases = ParameterList(map(torch.zeros, widths))
+        self.norms = ModuleList(BatchNorm1d(n) if settings.batch_norm else Identity() for n in widths[:-1])
+
+    def matrix(self, graph: Graph) -> Csr:
+        return graph.normalized
+
+    def logits(self, batch: Batch) -> Tensor:
+        matrix, (first_bias, *biases) = self.matrix(batch.graph), self.biases
+        states = batch.shared(self, lambda: self.first.convolved(batch.graph, matrix, first_bias, batch.once))
+        hops = [matrix] * (len(biases) - 1) + [batch.select(matrix)]
+        for norm, hop, weight, bias in zip(self.norms, hops, self.weights, biases, strict=True):
+            states = convolve(hop, [Term(activate(norm(states), dropout=self.rate), weight)], bias, once=True)
+        return states
+
+
+class GAT(Classifier):
+    """Eight attention heads, ELU and dropout, then one head that gives the logits (Velickovic et al. 2018)."""
+
+    HEADS = 8
+
+    def __init__(self, graph: Graph, classes: int, settings: Settings) -> None:
+        super().__init__(graph, [settings.hidden, classes], settings)
+        self.hidden = GraphAttention(self.HEADS, settings.hidden // self.HEADS, settings.dropout)
+        self.last = GraphAttention(1, classes, settings.dropout)
+
+    def logits(self, batch: Batch) -> Tensor:
+        matrix = looped_adjacency(batch.graph)
+        states = elu(self.hidden(matrix, batch.shared(self, lambda: self.first(batch.graph))))
+        states = linear(activate(states, relu=False, dropout=self.rate), self.weights[0])
+        return self.last(batch.select(matrix), states, batch.rows)
+
+
+class GIN(Classifier):
+    """Twice a sum over a node and its neighbours, then a two-layer perceptron (Xu et al. 2019, GIN-0)."""
+
+    def __init__(self, graph: Graph, classes: int, settings: Settings) -> None:
+        widths = [settings.hidden] * 3 + [classes]
+        super().__init__(graph, widths, settings)
+        self.biases = ParameterList(map(torch.zeros, widths))
+        self.norms = ModuleList(BatchNorm1d(settings.hidden) for _ in range(2))
+
+    def logits(self, batch: Batch) -> Tensor:
+        matrix, weights, biases = looped_adjacency(batch.graph), self.weights, self.biases
+        states = batch.shared(self, lambda: self.first.convolved(batch.graph, matrix, biases[0], batch.once))
+        states = linear(activate(self.norms[0](states)), weights[0], biases[1])
+        states = linear(batch.select(matrix) @ activate(states, dropout=self.rate), weights[1], biases[2])
+        return linear(activate(self.norms[1](states)), weights[2], biases[3])
+
+
+class ReleasedGAT(Classifier):
+    """The GETS code's: dropout on the features, one layer of two heads, no activation, and a linear map."""
+
+    def __init__(self, graph: Graph, classes: int, settings: Settings) -> None:
+        super().__init__(graph, [2 * settings.hidden, classes], settings)
+        self.attention = GraphAttention(2, settings.hidden, settings.dropout)
+        self.bias = Parameter(torch.zeros(classes))
+
+    def logits(self, batch: Batch) -> Tensor:
+        states = self.attention(
+            batch.select(batch.graph.adjacency), self.first(batch.graph, self.rate), batch.rows
+        )
+        return linear(states, self.weights[0], self.bias)
+
+
+class ReleasedGIN(GCN):
+    """The GETS code's: a layer is one linear map of a node's state plus its neighbours' mean."""
+
+    def matrix(self, graph: Graph) -> Csr:
+        return graph.cached(_self_plus_mean)
+
+
+def _self_plus_mean(graph: Graph) -> Csr:
+    import scipy.sparse
+
+    identity = scipy.sparse.eye_array(graph.num_nodes, dtype="float32", format="csr")
+    return Csr.from_scipy(identity + graph.averaging.to_scipy()).to(graph.device)
+
+
+MODELS: dict[str, dict[str, Callable[[Graph, int, Settings], Classifier]]] = {
+    "standard": {"gcn": GCN, "gat": GAT, "gin": GIN},
+    "paper": {"gcn": GCN, "gat": ReleasedGAT, "gin": ReleasedGIN},
+}

@@ -1,0 +1,101 @@
+"""Training a node classifier, on the loop that fits the calibrators."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import CrossEntropyLoss, Module
+
+from calkit import checks
+from calkit.batch import Batch
+from calkit.classifiers.models import MODELS, Classifier, context_of
+from calkit.classifiers.settings import settings_for
+from calkit.errors import InputError
+from calkit.fitting import Schedule, descend, seeded
+from calkit.graph import Graph
+
+EpochCallback = Callable[[int, Classifier], None]
+
+
+def fit_classifier(
+    name: str,
+    graph: Graph,
+    labels: Any,
+    classes: int,
+    *,
+    train: Any,
+    validation: Any,
+    dataset: str | None = None,
+    protocol: str = "standard",
+    loss: Module | None = None,
+    seed: int = 0,
+    paper_config: str = "baseline",
+    epochs: int | None = None,
+    on_epoch: EpochCallback | None = None,
+) -> Classifier:
+    """A trained "gcn", "gat" or "gin", with the weights of the best validation accuracy. `module(graph)` is logits.
+
+    `dataset` selects the GETS paper's settings if it names one of its graphs. `protocol="paper"` trains the
+    released code's networks and keeps their last weights. `loss` is cross-entropy by default, `epochs` replaces
+    the limit, and `on_epoch(epoch, module)` is called in eval mode. Only the two sets' labels are read.
+    """
+    _require_sound(graph, classes, epochs)
+    settings = settings_for(name, dataset, protocol, paper_config, graph.features is None)
+    standard = protocol == "standard"
+    limits = (epochs or settings.epochs, settings.patience, settings.lr, settings.weight_decay)
+    schedule = Schedule(*limits, ties_improve=standard, restore=standard)
+    with torch.inference_mode(False), seeded(seed, graph.device):
+        sets = {"train": train, "validation": validation}
+        nodes = {
+            part: checks.as_nodes(chosen, graph.num_nodes, part).to(graph.device)
+            for part, chosen in sets.items()
+        }
+        checks.require_disjoint(**nodes)
+        known = [
+            checks.as_labels(labels, rows, graph.num_nodes, classes).to(graph.device)
+            for rows in nodes.values()
+        ]
+        model = MODELS[protocol][name](graph, classes, settings).to(graph.device)
+        loss = CrossEntropyLoss() if loss is None else loss
+        _train(model, Batch.pair(context_of(graph), *nodes.values()), known, loss, schedule, on_epoch)
+    return model.requires_grad_(False)
+
+
+def train_classifier(name: str, graph: Graph, labels: Any, classes: int, **options: Any) -> Tensor:
+    """The [N, K] logits of `fit_classifier`, which takes the same arguments."""
+    return fit_classifier(name, graph, labels, classes, **options)(graph)
+
+
+def _require_sound(graph: Graph, classes: int, epochs: int | None) -> None:
+    if not isinstance(graph, Graph):
+        raise InputError(f"graph must be a calkit.Graph, not {type(graph).__name__}.")
+    if not 2 <= classes <= checks.MAX_CLASSES:
+        raise InputError(f"classes must be from 2 to {checks.MAX_CLASSES:,}, but it is {classes}.")
+    if epochs is not None and epochs < 1:
+        raise InputError(f"epochs must be at least 1, but it is {epochs}.")
+
+
+def _train(
+    model: Classifier,
+    batches: tuple[Batch, Batch],
+    labels: list[Tensor],
+    loss: Callable[[Tensor, Tensor], Tensor],
+    schedule: Schedule,
+    on_epoch: EpochCallback | None,
+) -> None:
+    (training, validating), (taught, held_out), epochs = batches, labels, count()
+
+    def error_rate() -> Tensor:
+        if on_epoch is not None:
+            on_epoch(next(epochs), model)
+        top, predicted = model.logits(validating).max(1)
+        # The sum is NaN, which never counts as the best, once training has diverged.
+        return (predicted != held_out).float().mean() + 0 * top.max()
+
+    errors = descend(model, lambda: loss(model.logits(training), taught), error_rate, schedule)
+    if torch.tensor(errors[-1]).isnan():
+        raise InputError(
+            "Training diverged: the classifier's logits are not finite. Check the loss and the features."
+        )

@@ -1,0 +1,44 @@
+"""The attention of GAT (Velickovic et al. 2018), on the fused edge softmax."""
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from calkit.graph import Graph
+from calkit.ops import activate, edge_softmax, linear
+from calkit.sparse import Csr
+
+
+def looped_adjacency(graph: Graph) -> Csr:
+    """`graph.adjacency` with one self loop per node, also where the graph was built without them."""
+    return graph.cached(_looped)
+
+
+def _looped(graph: Graph) -> Csr:
+    matrix = Graph.from_csr(graph.adjacency.offsets, graph.adjacency.indices).adjacency
+    return graph.adjacency if matrix.nnz == graph.num_edges else matrix
+
+
+class GraphAttention(Module):
+    """Each head averages its `width` columns of the neighbours' states, by softmax(leaky_relu(<a, h_i> + <b, h_j>)).
+
+    The caller projects the states, so that one product can serve several layers stacked as more heads.
+    `dropout` drops attention weights in training.
+    """
+
+    def __init__(self, heads: int, width: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        bound = (6 / (width + 1)) ** 0.5
+        self.scorer = Parameter(torch.empty(heads, width, 2).uniform_(-bound, bound))  # a and b
+        self.bias = Parameter(torch.zeros(heads * width))
+        self.dropout = dropout
+
+    def forward(self, matrix: Csr, states: Tensor, rows: Tensor | None = None) -> Tensor:
+        """`states` is [nodes, heads * width], and `matrix` is `graph.adjacency`, or its `rows` if they are given."""
+        heads = len(self.scorer)
+        own_head = torch.eye(heads, dtype=states.dtype, device=states.device)[:, None, None]
+        scorer = (self.scorer[..., None] * own_head).view(-1, 2 * heads)
+        query, key = linear(states, scorer).split(heads, dim=1)
+        query = query if rows is None else query.index_select(0, rows)
+        out = edge_softmax(matrix, query, key, states, dropout=self.dropout * self.training)
+        return activate(out, self.bias, relu=False)
