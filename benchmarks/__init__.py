@@ -1,0 +1,1 @@
+"""calkit beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,80 @@
+"""GETS and CaGCN as their formulas read, with the weights of a calkit module so that outputs can be compared."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Linear, Module, ModuleList, Parameter
+from torch.nn.functional import dropout, softplus
+
+from benchmarks.inputs import Job
+from benchmarks.plain.libraries import Library
+
+
+def _affine(embedding: Tensor) -> Linear:
+    layer = Linear(len(embedding) - 1, embedding.shape[1], device=embedding.device)
+    layer.load_state_dict({"weight": embedding[:-1].T, "bias": embedding[-1]})
+    return layer
+
+
+class Expert(Module):
+    """Number `index` of a stack of two-layer GCNs, on [logits, features, degree] or some of them."""
+
+    def __init__(self, library: Library, job: Job, stack: Any, index: int) -> None:
+        super().__init__()
+        self.library, self.rate = library, stack.dropout
+        self.inputs, self.maps, weights = [], ModuleList(), []
+        for reader in (reader for reader in stack.first.readers if index in reader.blocks):
+            place, table = reader.blocks.index(index), getattr(reader.values, "table", None)
+            if reader.source.embed:
+                self.inputs.append(job.dense_features)
+                self.maps.append(_affine(reader.embedding[place]))
+                weights.append(reader.weight[place])
+                continue
+            self.inputs.append(job.logits if table is None else job.graph.in_degree + job.graph.out_degree)
+            self.maps.append(
+                torch.nn.Identity() if table is None else torch.nn.Embedding.from_pretrained(table)
+            )
+            weights.append(reader.weight.chunk(len(reader.blocks), dim=1)[place])
+        self.first = library.layer(torch.cat(weights), stack.bias.chunk(stack.count)[index])
+        self.second = library.layer(stack.later[0].weight[index], stack.later[0].bias[index])
+
+    def forward(self) -> Tensor:
+        x = torch.cat([layer(values) for layer, values in zip(self.maps, self.inputs, strict=True)], dim=1)
+        hidden = dropout(self.library.convolve(self.first, x).relu(), self.rate, self.training)
+        return self.library.convolve(self.second, hidden)
+
+
+class CaGCN(Module):
+    def __init__(self, library: Library, job: Job, module: Any) -> None:
+        super().__init__()
+        self.logits, self.network = job.logits, Expert(library, job, module.network, 0)
+
+    def forward(self) -> tuple[Tensor, float]:
+        return self.logits * softplus(self.network()), 0.0
+
+
+class GETS(Module):
+    def __init__(self, library: Library, job: Job, module: Any) -> None:
+        super().__init__()
+        stack, gate = module.mixture.experts[0], module.mixture.gate
+        features, logits = gate.layer.readers
+        self.job, self.k, self.balance = job, gate.k, gate.balance
+        self.experts = ModuleList(Expert(library, job, stack, index) for index in range(stack.count))
+        self.project = _affine(features.embedding[0])
+        self.gate = Parameter(torch.cat([features.weight[0], logits.weight]).detach())
+
+    def forward(self) -> tuple[Tensor, Tensor | float]:
+        inputs = torch.cat([self.project(self.job.dense_features), self.job.logits], dim=1)
+        clean, spread = (inputs @ self.gate).chunk(2, dim=1)
+        deviation = softplus(spread) + 0.01 if self.training else 0.0
+        noisy = clean + deviation * torch.randn_like(clean) if self.training else clean
+        top, chosen = noisy.topk(min(self.k + 1, noisy.shape[1]))
+        gates = torch.zeros_like(clean).scatter(1, chosen[:, : self.k], top[:, : self.k].softmax(1))
+        mixed = sum(gates[:, m, None] * expert() for m, expert in enumerate(self.experts))
+        logits = self.job.logits * softplus(mixed)
+        if not self.training:
+            return logits, 0.0
+        rival = torch.where(noisy > top[:, -1:], top[:, -1:], top[:, self.k - 1, None])
+        usage = (gates.sum(0), torch.special.ndtr((clean - rival) / deviation).sum(0))
+        return logits, self.balance * sum(each.var() / (each.mean() ** 2 + 1e-10) for each in usage)
