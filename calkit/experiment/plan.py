@@ -1,0 +1,142 @@
+"""From a config to the jobs that it asks for, with every name and option checked before any of them runs."""
+
+import itertools
+import warnings
+from typing import Any, NamedTuple
+
+from calkit.classifiers import CLASSIFIERS
+from calkit.data import Dataset
+from calkit.errors import CalibrationWarning, InputError, suggest
+from calkit.experiment.config import Config
+from calkit.experiment.sources import Source
+from calkit.options import parse_spec
+from calkit.paper import PAPER_DATASETS
+from calkit.registry import Registry
+from calkit.report.summary import UNCALIBRATED
+from calkit.shifts import make_trial, parse_shift
+
+GIVEN = "given"  # stands for the classifier and the loss behind the user's own logits
+DEFAULT_RUNS = 3
+DEFAULT_CALIBRATORS, DEFAULT_WITHOUT_GRAPH = ["ts", "cagcn", "gets"], ["ts"]
+
+
+class Training(NamedTuple):
+    """One classifier, whose logits all calibrators share."""
+
+    classifier: str
+    loss: str
+    run: int
+
+
+class Method(NamedTuple):
+    """A calibrator's SPEC as typed, and the options that the experiment adds to it."""
+
+    spec: str
+    options: dict[str, Any]
+
+
+def check_names(config: Config, registry: Registry) -> None:
+    """Whatever can be checked without the data."""
+    for name in config.classifiers:
+        if name not in CLASSIFIERS:
+            choices = ", ".join(CLASSIFIERS)
+            raise InputError(
+                f"There is no classifier {name!r}.{suggest(name, CLASSIFIERS)} Choose from {choices}."
+            )
+    for spec in config.shifts:
+        parse_shift(spec)
+    for kind, specs in ("loss", config.losses), ("expert", config.experts), ("gate", [config.gate]):
+        for spec in filter(None, specs):
+            registry.prepare(kind, spec)
+    methods = _methods(config, registry, DEFAULT_CALIBRATORS, preset=None)
+    for flag, option, given in ("--expert", "experts", config.experts), ("--gate", "gate", config.gate):
+        if given and not any(option in method.options for method in methods):
+            raise InputError(
+                f"{flag} applies to none of the calibrators. Add one that takes it, such as -c gets."
+            )
+    for method in methods:
+        registry.calibrator(method.spec, **method.options)
+
+
+def plan_methods(config: Config, registry: Registry, source: Source) -> list[Method]:
+    """The baseline, then the calibrators, each of which is known to suit the data."""
+    on_nodes = source.task == "node" and source.data.graph is not None
+    methods = _methods(
+        config, registry, DEFAULT_CALIBRATORS if on_nodes else DEFAULT_WITHOUT_GRAPH, _preset(config, source)
+    )
+    for method in methods:
+        model = registry.calibrator(method.spec, **method.options)
+        model.require_task(source.task)
+        if model.needs_graph and source.data.graph is None:
+            raise InputError(
+                f"The calibrator {method.spec!r} needs the graph: pass --edges, or choose -c ts."
+            )
+    return [Method(UNCALIBRATED, {}), *methods]
+
+
+def _preset(config: Config, source: Source) -> str | None:
+    if config.protocol != "paper" or source.task != "node":
+        return None
+    if source.data.name in PAPER_DATASETS:
+        return f"paper/{source.data.name}"
+    message = f"The GETS paper has no settings for {source.name}, so the calibrators use Cora's."
+    warnings.warn(message, CalibrationWarning, stacklevel=1)
+    return "paper/cora"
+
+
+def _methods(config: Config, registry: Registry, defaults: list[str], preset: str | None) -> list[Method]:
+    methods = []
+    for spec in config.specs() or defaults:
+        name, typed = parse_spec(spec)
+        entry = registry.entry("calibrator", name)
+        options: dict[str, Any] = {}
+        if config.experts and "experts" in entry.options:
+            options["experts"] = [
+                *registry.prepare("calibrator", spec)[1].get("experts", ()),
+                *config.experts,
+            ]
+        if config.gate and "gate" in entry.options and "gate" not in typed:
+            options["gate"] = config.gate
+        if preset in getattr(entry.factory, "presets", ()) and "preset" not in typed:
+            options["preset"] = preset
+        methods.append(Method(spec, options))
+    return methods
+
+
+def plan_trainings(config: Config, source: Source) -> list[Training]:
+    split = make_trial(source.data, config.shifts, config.seed, source.split(config, 0)).split
+    if source.logits is not None:
+        if config.classifiers or config.losses or config.shifts or config.epochs:
+            raise InputError(
+                "--classifier, --loss, --epochs and --shift need calkit to train: leave the logits out."
+            )
+        # More runs on the same logits and split would only feign agreement.
+        fixed = _same_split_again(config, source, split)
+        return [Training(GIVEN, GIVEN, run) for run in range(config.runs or (1 if fixed else DEFAULT_RUNS))]
+    _require_trainable(config, source)
+    classifiers, losses = (
+        dict.fromkeys(config.classifiers or ["gcn"]),
+        dict.fromkeys(config.losses or ["nll"]),
+    )
+    return [
+        Training(*job) for job in itertools.product(classifiers, losses, range(config.runs or DEFAULT_RUNS))
+    ]
+
+
+def _same_split_again(config: Config, source: Source, first: Any) -> bool:
+    second = source.split(config, 1)
+    return second is not None and second.calibration.equal(first.calibration)
+
+
+def _require_trainable(config: Config, source: Source) -> None:
+    if source.task != "multilabel" and source.data.classes < 2:
+        raise InputError(f"{source.name} has only one class; calibration needs at least two.")
+    if isinstance(source.data, Dataset):
+        return
+    from calkit.classifiers.pooled import POOLED_CLASSIFIERS
+
+    if others := [name for name in config.classifiers if name not in POOLED_CLASSIFIERS]:
+        choices = ", ".join(POOLED_CLASSIFIERS)
+        raise InputError(
+            f"{source.name} is a set of graphs, which {others[0]} cannot classify. Use {choices}."
+        )

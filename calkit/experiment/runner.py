@@ -1,0 +1,101 @@
+"""Runs a whole experiment: one dataset after another, and only the jobs that are not finished yet."""
+
+import importlib.metadata
+import os
+import platform
+import tempfile
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from calkit.errors import CalibrationWarning, InputError
+from calkit.experiment.bench import Bench
+from calkit.experiment.config import Config, make_config
+from calkit.experiment.plan import check_names, plan_methods, plan_trainings
+from calkit.experiment.progress import progress_bar
+from calkit.experiment.provenance import TracingRegistry
+from calkit.experiment.sources import load_sources
+from calkit.experiment.store import Store, write_json
+from calkit.experiment.sweep import Sweep
+from calkit.experiment.workers import open_workers
+from calkit.io import protect_inputs
+from calkit.ops.backend import backend_name, resolve_device, use_backend
+
+OUTPUTS = ("results.json", "summary.csv", "runs.csv", "summary.md", "summary.tex", "report.html")
+
+
+def run_experiment(
+    config: Config,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    jobs: int = 1,
+    scheduler: str | None = None,
+    progress: bool = False,
+) -> dict[str, Any]:
+    """Run the grid and return the contents of results.json.
+
+    With `out`, that file is written there, and so is every finished cell, which later calls reuse.
+    `jobs` processes, or the Dask cluster at `scheduler`, share the work.
+    """
+    config = make_config(msgspec.to_builtins(config))
+    registry = TracingRegistry(config.plugins)
+    check_names(config, registry)
+    with use_backend(config.backend):
+        backend = backend_name(resolve_device(config.device))
+    with tempfile.TemporaryDirectory(prefix="calkit-") if out is None else nullcontext(out) as folder:
+        store = Store(Path(folder, "cells"), registry.is_current)
+        sweeps = _plan(config, registry, store, backend)
+        _prepare_folder(store.folder, config)
+        results = _perform(sweeps, jobs, scheduler, progress)
+        results |= {"settings": msgspec.to_builtins(config), "versions": _versions()}
+        results["plugins"] = registry.described
+        write_json(Path(folder, "results.json"), results)
+    _repeat_warnings(results["rows"])
+    return results
+
+
+def _plan(config: Config, registry: TracingRegistry, store: Store, backend: str) -> list[Sweep]:
+    sweeps = []
+    for source in load_sources(config):
+        trainings, methods = plan_trainings(config, source), plan_methods(config, registry, source)
+        sweeps.append(Sweep(Bench(config, source), trainings, methods, store, backend))
+    return sweeps
+
+
+def _prepare_folder(cells: Path, config: Config) -> None:
+    protect_inputs(
+        [cells.parent / name for name in OUTPUTS], [*config.datasets, *config.files.given().values()]
+    )
+    try:
+        cells.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {cells.parent}: {error.strerror}. Choose another --out."
+        ) from error
+
+
+def _perform(sweeps: list[Sweep], jobs: int, scheduler: str | None, progress: bool) -> dict[str, Any]:
+    results: dict[str, Any] = {"rows": [], "curves": [], "failures": []}
+    with progress_bar(sum(sweep.steps for sweep in sweeps), show=progress) as advance:
+        while sweeps:
+            sweep = sweeps.pop(0)  # a finished dataset is freed, with all that its graph has cached
+            with open_workers(sweep.bench, jobs, scheduler) as workers:
+                sweep.perform(workers, advance)
+            for part, entries in sweep.results().items():
+                results[part] += entries
+    return results
+
+
+def _versions() -> dict[str, str]:
+    packages = {name: importlib.metadata.version(name) for name in ("calkit", "torch", "numpy", "scipy")}
+    return packages | {"python": platform.python_version(), "platform": platform.platform()}
+
+
+def _repeat_warnings(rows: list[dict[str, Any]]) -> None:
+    """Jobs keep their warnings, so that they also arrive from other processes and from earlier runs."""
+    notes = (f"{row['dataset']}, {row['calibrator']}: {note}" for row in rows for note in row["warnings"])
+    for note in dict.fromkeys(notes):
+        warnings.warn(note, CalibrationWarning, stacklevel=3)

@@ -1,0 +1,114 @@
+"""The jobs of one dataset: which of them are finished, and the rows that they add up to."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from calkit.experiment.bench import Bench, Job
+from calkit.experiment.digest import code_digest, digest
+from calkit.experiment.plan import GIVEN, Method, Training
+from calkit.experiment.progress import Advance
+from calkit.experiment.run import Logits
+from calkit.experiment.store import Record, Store
+from calkit.experiment.workers import Workers
+from calkit.report.summary import NO_SHIFT, UNCALIBRATED
+
+# Beside the data and the job's own names, these settings decide what a job computes.
+_DECISIVE = ("seed", "protocol", "paper_config", "split", "shifts", "epochs")
+
+
+@dataclass
+class Sweep:
+    bench: Bench
+    trainings: list[Training]
+    methods: list[Method]
+    store: Store
+    backend: str
+    # By training and SPEC; a training's own entry has None for a SPEC.
+    records: dict[tuple[Training, str | None], Record] = field(default_factory=dict)
+    errors: dict[tuple[Training, str | None], str] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> int:
+        return len(self.trainings) * (len(self.methods) + (self.bench.source.logits is None))
+
+    @cached_property
+    def _key(self) -> str:
+        settings = [getattr(self.bench.config, name) for name in _DECISIVE]
+        return digest(self.bench.source, settings, self.backend, code_digest(), str(torch.__version__))
+
+    def perform(self, workers: Workers, advance: Advance) -> None:
+        if self.bench.source.logits is None:
+            self._finish(self._training_jobs(), workers, advance)
+        self._finish(self._cell_jobs(advance), workers, advance)
+
+    def _training_jobs(self) -> Iterator[Job]:
+        return (Job(digest(self._key, training), training) for training in self.trainings)
+
+    def _cell_jobs(self, advance: Advance) -> Iterator[Job]:
+        for training in self.trainings:
+            if (training, None) in self.errors:
+                for _ in self.methods:
+                    advance(None)
+                continue
+            logits = self._logits(training)
+            key = digest(self._key, training, logits)
+            yield from (Job(digest(key, method), training, method, logits) for method in self.methods)
+
+    def _logits(self, training: Training) -> Logits | None:
+        given = self.bench.source.logits
+        return self.store.logits(digest(self._key, training)) if given is None else {NO_SHIFT: given}
+
+    def _finish(self, jobs: Iterable[Job], workers: Workers, advance: Advance) -> None:
+        """Take each job's record from the store, or else have it performed and stored."""
+        started: dict[str, tuple[Training, str | None]] = {}
+
+        def unfinished() -> Iterator[Job]:
+            for job in jobs:
+                name = job.training, job.method and job.method.spec
+                if (record := self.store.record(job.key)) and (job.method or self.store.logits(job.key)):
+                    self.records[name] = record
+                    advance(None)
+                else:
+                    started[job.key] = name
+                    yield job
+
+        for outcome in workers(unfinished()):
+            name = started[outcome.key]
+            if outcome.record is None:
+                self.errors[name] = str(outcome.error)
+            else:
+                self.store.save(outcome.key, outcome.record, outcome.logits)
+                self.records[name] = outcome.record
+            advance(self._describe(*name) + " failed" * (outcome.record is None))
+
+    def _describe(self, training: Training, spec: str | None) -> str:
+        names = (
+            name for name in (self.bench.source.name, training.classifier, training.loss) if name != GIVEN
+        )
+        return f"{', '.join(names)}, run {training.run}: {spec or 'training'}"
+
+    def results(self) -> dict[str, list[dict[str, Any]]]:
+        """Rows, curves and failures, in the order of the grid however the jobs were scheduled."""
+        source, rows, curves, failures = self.bench.source, [], [], []
+        for training in self.trainings:
+            names = {"dataset": source.name, **training._asdict()}
+            trained = self.records.get((training, None), {})
+            curves += [names | curve for curve in trained.get("curves", ())]
+            for spec in (None, *(method.spec for method in self.methods)):
+                if error := self.errors.get((training, spec)):
+                    failures.append(names | {"calibrator": spec, "error": error})
+                elif spec and (cell := self.records.get((training, spec))):
+                    notes = cell["warnings"] + (trained.get("warnings", []) if spec == UNCALIBRATED else [])
+                    extras = {
+                        "train_seconds": trained.get("train_seconds"),
+                        "generated": source.data.generated,
+                    }
+                    rows += [
+                        names | {"calibrator": spec} | row | extras | {"warnings": notes}
+                        for row in cell["rows"]
+                    ]
+        return {"rows": rows, "curves": curves, "failures": failures}

@@ -1,0 +1,50 @@
+"""Where jobs run: in this process, or in several through joblib."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache, partial
+from pathlib import Path
+
+import torch
+
+from calkit.errors import InputError
+from calkit.experiment.bench import Bench, Job, Outcome
+
+Workers = Callable[[Iterable[Job]], Iterator[Outcome]]
+"""Performs jobs, taking only a few ahead, and yields their outcomes in any order."""
+
+
+def open_workers(bench: Bench, jobs: int, scheduler: str | None) -> AbstractContextManager[Workers]:
+    if scheduler is None:
+        return nullcontext(partial(map, bench.perform)) if jobs == 1 else _processes(bench, jobs)
+    if jobs != 1:
+        raise InputError("Pass either --jobs or --scheduler.")
+    from calkit.experiment.cluster import open_cluster
+
+    return open_cluster(bench, scheduler)
+
+
+@contextmanager
+def _processes(bench: Bench, count: int) -> Iterator[Workers]:
+    from joblib import Parallel, delayed
+
+    # The processes map one private copy of the data, in place of getting their own with every job.
+    with tempfile.TemporaryDirectory(prefix="calkit-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "bench.pt")
+        torch.save(bench, path)
+
+        def perform(jobs: Iterable[Job]) -> Iterator[Outcome]:
+            parallel = Parallel(count, backend="loky", return_as="generator_unordered", batch_size=1)
+            return parallel(delayed(_perform)(path, job) for job in jobs)
+
+        yield perform
+
+
+def _perform(path: Path, job: Job) -> Outcome:
+    return _mapped_bench(path).perform(job)
+
+
+@lru_cache(maxsize=1)
+def _mapped_bench(path: Path) -> Bench:
+    return torch.load(path, mmap=True, weights_only=False)
