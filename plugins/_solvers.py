@@ -1,0 +1,178 @@
+"""Exact solvers for the scaling methods. They work in NumPy on the calibration rows, from any device."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calkit import CalibrationWarning, Problem
+
+# So many entries stay in the cache through all the steps of a pass.
+_BLOCK = 1 << 16
+_COLDEST = 1e-8
+
+
+@dataclass
+class Sample:
+    """Labelled logits in blocks of [classes, rows], so that a sum over classes adds whole vectors."""
+
+    blocks: list[NDArray]
+    labels: list[NDArray]
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        logits = problem.context.logits
+        parts = problem.calibration.split(max(_BLOCK // logits.shape[1], 64))
+        return cls(
+            [logits.index_select(0, rows).numpy(force=True).T.copy() for rows in parts],
+            [problem.labels.index_select(0, rows).numpy(force=True) for rows in parts],
+        )
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(map(len, self.labels))
+
+    @property
+    def classes(self) -> int:
+        return len(self.blocks[0])
+
+    @cached_property
+    def positions(self) -> list[NDArray]:
+        """Where each row's label is in its flattened block."""
+        return [labels * len(labels) + np.arange(len(labels)) for labels in self.labels]
+
+    def at_labels(self, function: Callable[[NDArray], NDArray] = np.asarray) -> NDArray:
+        """Each row's entry of function(block) at its label."""
+        pairs = zip(self.blocks, self.positions, strict=True)
+        return np.concatenate([function(block).take(positions) for block, positions in pairs])
+
+    def map(self, function: Callable[[NDArray], NDArray]) -> Self:
+        """Replace the blocks one at a time, so that the table is never held twice."""
+        for index, block in enumerate(self.blocks):
+            self.blocks[index] = function(block)
+        return self
+
+
+def _below_top(block: NDArray) -> NDArray:
+    return block - block.max(0)
+
+
+def softmax(block: NDArray) -> NDArray:
+    odds = _below_top(block)
+    np.exp(odds, out=odds)
+    odds /= odds.sum(0)
+    return odds
+
+
+def fit_temperature(sample: Sample) -> float:
+    """The T of least NLL. It shifts each row of `sample` so that its top logit is 0.
+
+    With b = 1/T, dNLL/db = 0 says that the label's expected gap to the top logit equals its observed gap.
+    """
+    gaps, rows = -sample.map(_below_top).at_labels(), sample.rows
+    spread = -sum(float(block.sum()) for block in sample.blocks) / (rows * sample.classes)
+    observed, hottest = float(gaps.sum(dtype=np.float64)) / rows, max(100 * spread, 1)
+    if not observed and spread:
+        _warn(f"All {rows} calibration items are right, so the temperature is a guess. Use more of them.")
+        # NLL would fall for ever with T. By the rule of succession, expect one mistake in rows + 2.
+        margin = -sum(float(np.sort(block, 0)[-2].sum()) for block in sample.blocks) / rows
+        return _match_gap(sample, margin / (rows + 2), hottest=1) if margin else 1.0
+    right, by_chance = rows - np.count_nonzero(gaps), rows / sample.classes
+    if observed >= spread or right < min(rows / 2, by_chance + 2 * math.sqrt(by_chance)):
+        _warn(
+            f"On the {rows} calibration items the classifier does no better than chance. "
+            "Check that logits and labels have the same order of rows and of classes."
+        )
+    return hottest if observed >= spread else _match_gap(sample, observed, hottest)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, CalibrationWarning, stacklevel=3)
+
+
+def _match_gap(sample: Sample, target: float, hottest: float) -> float:
+    """The T at which the expected gap is `target`: Newton's method on their logarithms, in a bracket."""
+    low, high, point = math.log(_COLDEST), math.log(hottest), 0.0
+    for _ in range(100):
+        mean, variance = _gap_moments(sample, inverse := math.exp(-point))
+        low, high = (point, high) if mean < target else (low, point)
+        step = math.log(target / mean) * mean / (inverse * variance) if min(mean, variance) > 0 else math.inf
+        if abs(step) < 1e-4:  # what is left after this step is about its square
+            return math.exp(point + step)
+        point += math.copysign(min(abs(step), 2), target - mean)
+        if not low < point < high:
+            point = (low + high) / 2
+        if high - low < 1e-7:
+            break
+    return math.exp(point)
+
+
+def _gap_moments(sample: Sample, inverse: float) -> tuple[float, float]:
+    """The mean and variance of the gap to the top logit under softmax(inverse * z), averaged over rows."""
+    mean = variance = 0.0
+    for block in sample.blocks:
+        odds = block * inverse
+        total = np.exp(odds, out=odds).sum(0)
+        odds *= block
+        first, second = odds.sum(0) / total, np.einsum("kr,kr->r", odds, block) / total
+        mean -= float(first.sum())
+        variance += float((second - first * first).sum())
+    return mean / sample.rows, variance / sample.rows
+
+
+def fit_affine(
+    sample: Sample, penalty: NDArray, bias_penalty: float, usual_bias: NDArray
+) -> tuple[NDArray, NDArray]:
+    """The W and b of least NLL(z + W z + b) + sum(penalty * W^2) + bias_penalty * |b - usual_bias|^2.
+
+    W has the shape of `penalty`: it is a matrix, or only a diagonal.
+    """
+    from scipy.optimize import minimize
+
+    ridge = np.append(penalty, np.full(sample.classes, bias_penalty))
+    curvature = sum(_against(doubt(z + usual_bias[:, None]), z * z, penalty.ndim) for z in sample.blocks)
+    # In these units every parameter has about the same curvature, which saves most of the iterations.
+    unit = 1 / np.sqrt(curvature / sample.rows + 2 * ridge + 1e-8)
+
+    def parameters(point: NDArray) -> tuple[NDArray, NDArray]:
+        values = (unit * point).astype(np.float32)
+        return values[: penalty.size].reshape(penalty.shape), values[penalty.size :] + usual_bias
+
+    def objective(point: NDArray) -> tuple[float, NDArray]:
+        (nll, gradient), values = _affine_nll(sample, *parameters(point)), unit * point
+        return nll + ridge @ values**2, unit * (gradient + 2 * ridge * values)
+
+    limits = {"ftol": 1e-8, "gtol": 1e-4, "maxiter": 500}
+    return parameters(minimize(objective, np.zeros(len(unit)), jac=True, method="L-BFGS-B", options=limits).x)
+
+
+def doubt(block: NDArray) -> NDArray:
+    """p (1 - p): how strongly a row's NLL bends with each of its logits."""
+    probs = softmax(block)
+    return probs * (1 - probs)
+
+
+def _against(by_class: NDArray, inputs: NDArray, ndim: int) -> NDArray:
+    """For each entry of W and then of b, the sum over rows of `by_class` times what the entry multiplies."""
+    weight = by_class @ inputs.T if ndim == 2 else np.einsum("kr,kr->k", by_class, inputs)
+    return np.concatenate([weight.ravel(), by_class.sum(1)], dtype=np.float64)
+
+
+def _affine_nll(sample: Sample, weight: NDArray, bias: NDArray) -> tuple[float, NDArray]:
+    nll, gradient = 0.0, np.zeros(weight.size + bias.size)
+    for block, at_label in zip(sample.blocks, sample.positions, strict=True):
+        out = weight @ block + block if weight.ndim == 2 else (1 + weight[:, None]) * block
+        out += bias[:, None]
+        out -= out.max(0)
+        true = out.take(at_label)
+        total = np.exp(out, out=out).sum(0)
+        nll += (np.log(total) - true).sum(dtype=np.float64)
+        out /= total
+        out.ravel()[at_label] -= 1
+        gradient += _against(out, block, weight.ndim)
+    return nll / sample.rows, gradient / sample.rows
