@@ -1,9 +1,9 @@
 """Assembles the commands, and turns bad input into one message and exit status 2."""
 
+import functools
 import importlib.util
 import sys
 import warnings
-from typing import Any
 
 import typer
 
@@ -28,13 +28,10 @@ for _name in ("run", "fit", "apply", "evaluate", "plugins", "check", "doctor"):
         app.command()(getattr(importlib.import_module(f"calkit.cli.{_name}"), _name))
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"Warning: {message}", file=sys.stderr)
-
-
 def main(arguments: list[str] | None = None) -> None:
+    show_once = functools.cache(lambda text: print(f"Warning: {text}", file=sys.stderr))
     with warnings.catch_warnings():
-        warnings.showwarning = _show_warning
+        warnings.showwarning = lambda message, *_, **__: show_once(str(message))
         try:
             app(arguments, prog_name="calkit")
         except InputError as error:
