@@ -75,7 +75,9 @@ def apply(
 def _require_suitable(
     calibrator: "Calibrator", layout: "Layout", edges: Path | None, suspects: int | None
 ) -> None:
-    if edges is None and calibrator.needs_graph:
+    if edges is None and (
+        calibrator.needs_graph or (layout.has_edges and "graph" in calibrator.fitted.reads)
+    ):
         raise InputError("this calibrator reads the graph. Pass --edges.")
     if suspects is not None and calibrator.multilabel:
         raise InputError(

@@ -42,7 +42,8 @@ def fit(
     paths = {"logits": logits, "probs": probs, "labels": labels, "calibration": calibration, "train": train}
     calkit.io.protect_inputs([out], [*paths.values(), edges, features, *(plugins or ())])
     model = calkit.calibrator(spec, plugins=plugins or ())
-    model.require_task("multilabel" if multilabel else "node")
+    if multilabel:
+        model.require_task("multilabel")
     if model.needs_graph and edges is None:
         raise InputError(f"{model.name} needs the graph. Pass --edges, or choose a calibrator such as -c ts.")
     data = calkit.io.load_inputs(

@@ -3,11 +3,13 @@
 DuckDB takes any first row of words for a header, which would cost a list of named edges its first edge.
 """
 
+import warnings
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calkit.errors import InputError
+from calkit.errors import CalibrationWarning, InputError
 from calkit.io import names
 from calkit.io.arrow import Cells, to_arrow
 from calkit.io.cells import as_typed, is_word, parse_whole
@@ -59,6 +61,11 @@ def _is_header(
     numeric = [any(sample) and not any(map(is_word, sample)) for sample in samples]
     numbers = [cell for cell in row if cell and not is_word(cell)]
     if _counts_columns(row, numbers, samples):
+        if row in (("0",), ("0", "1")):
+            message = (
+                f"A first row of {','.join(row)} is read as pandas' header. If it is data, write 0 as 0.0."
+            )
+            warnings.warn(message, CalibrationWarning, stacklevel=2)
         return True
     words = [cell for cell in row if is_word(cell)]
     wordy = [cells for cells, is_numeric in zip(body, numeric, strict=True) if not is_numeric]

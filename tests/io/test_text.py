@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calkit import InputError
+from calkit import CalibrationWarning, InputError
 
 LOGITS = "id,cat,dog\nann,1.5,-0.25\nbob,0.5,2.25\ncy,-1.5,0.75\ndan,0.125,0.25\n"
 FILES = {
@@ -116,7 +116,6 @@ def test_edges_are_undirected_by_default(load):
         "paper,a,b\n7,1.5,-0.25\n8,0.5,2.25\n9,-1.5,0.75\n10,0.125,0.25\n",
         "id,label,a,b\n7,0,1.5,-0.25\n8,1,0.5,2.25\n9,1,-1.5,0.75\n10,0,0.125,0.25\n",
         pd.DataFrame(VALUES).to_csv(),
-        pd.DataFrame(VALUES).to_csv(index=False),
         pd.DataFrame(VALUES).reset_index().to_csv(),
     ],
 )
@@ -152,6 +151,13 @@ def test_ids_and_labels_never_become_logits(load, logits):
 def test_a_doubtful_file_is_refused_with_its_name_and_the_cause(load, role, text, cause):
     with pytest.raises(InputError, match=f"{role}.csv: .*{re.escape(cause)}"):
         load(**{role: text})
+
+
+def test_numbered_columns_are_a_header_with_a_warning_where_they_could_be_data(load):
+    assert len(load(logits="0,1,2\n0.5,1.5,2.5\n").logits) == 1
+    assert len(load(probs="0,1\n0.5,0.5\n1,0\n").probs) == 3
+    with pytest.warns(CalibrationWarning, match="header"):
+        assert load(logits=pd.DataFrame(VALUES).to_csv(index=False)).logits.tolist() == VALUES
 
 
 def test_compressed_text(load):
