@@ -1,7 +1,7 @@
 """`calkit apply`: calibrated predictions from a saved calibrator."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -44,7 +44,7 @@ def apply(
     import calkit
 
     files.require_scores(logits, probs)
-    paths = {
+    paths: dict[str, Any] = {
         "logits": logits,
         "probs": probs,
         "edges": edges,

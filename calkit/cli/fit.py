@@ -1,7 +1,7 @@
 """`calkit fit`: from files to a saved calibrator."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -39,7 +39,13 @@ def fit(
     import calkit
 
     files.require_scores(logits, probs)
-    paths = {"logits": logits, "probs": probs, "labels": labels, "calibration": calibration, "train": train}
+    paths: dict[str, Any] = {
+        "logits": logits,
+        "probs": probs,
+        "labels": labels,
+        "calibration": calibration,
+        "train": train,
+    }
     calkit.io.protect_inputs([out], [*paths.values(), edges, features, *(plugins or ())])
     model = calkit.calibrator(spec, plugins=plugins or ())
     if multilabel:
@@ -66,4 +72,4 @@ def fit(
         )
     model.metadata.update(data.layout.as_metadata())
     model.save(out, embed_labels=embed_labels)
-    print(f"Fitted {model.name} on {len(data.calibration)} of {len(data.nodes)} nodes, and wrote {out}.")
+    print(f"Fitted {model.name} for {data.classes} classes, and wrote {out}.")

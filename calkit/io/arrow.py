@@ -1,11 +1,12 @@
 """Moving data between NumPy and Arrow. Arrow's own converters import pandas, which takes 0.2 s."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
-Cells = pa.Array | pa.ChunkedArray
+Cells: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 def to_arrow(values: np.ndarray | Sequence[str]) -> pa.Array:

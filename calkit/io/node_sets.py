@@ -56,7 +56,7 @@ def _from_table(table: Table, role: str) -> tuple[Column | None, np.ndarray | No
         if ids is None:
             raise InputError("it has no column of ids and no mask.")
         return ids, None
-    return ids, _mask_for(role, flags).numbers == 1
+    return ids, _mask_for(role, flags).require_numbers() == 1
 
 
 def _mask_for(role: str, flags: list[Column]) -> Column:

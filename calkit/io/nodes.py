@@ -42,7 +42,7 @@ class Nodes:
         """Whether the ids are 0..N-1."""
         return self.given_ids is None or (self.name(0), self.name(self.count - 1)) == (0, self.count - 1)
 
-    def name(self, node: int) -> int | str:
+    def name(self, node: int | np.integer) -> int | str:
         return int(node) if self.given_ids is None else self.given_ids[int(node)].as_py()
 
     def find(self, keys: Cells) -> np.ndarray:

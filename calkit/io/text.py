@@ -116,7 +116,7 @@ def _split_at_whitespace(lines: Cells) -> tuple[list[Cells], list[str]] | None:
     lines = _without(lines, blank)
     fields = pc.ascii_split_whitespace(lines)
     widths = to_numpy(pc.list_value_length(fields))
-    width = np.bincount(widths).argmax()
+    width = int(np.bincount(widths).argmax())
     start = int((widths == width).argmax())
     odd = start + np.flatnonzero(widths[start:] != width)
     words = pc.list_flatten(fields[:100]).to_pylist()
