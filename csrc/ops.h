@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "activation.h"
@@ -182,13 +183,16 @@ struct Launch {
   int device;  // a CUDA device, or -1 for the CPU
   uintptr_t stream;
   int threads;
+  // For CUDA kernels: scratch space of so many bytes from torch's allocator, theirs until they have run.
+  std::function<void*(int64_t)> allocate;
 };
 
 // clang-format off
 namespace generic { template <class Op> void run(const Op&, const Launch&); }
 namespace avx2 { template <class Op> void run(const Op&, const Launch&); }
 namespace avx512 { template <class Op> void run(const Op&, const Launch&); }
-namespace cuda { template <class Op> void run(const Op&, const Launch&); }
+namespace cuda { template <class Op> void run(const Op&, const Launch&); const char* obstacle(); }
+namespace emulated { template <class Op> void run(const Op&, const Launch&); }  // csrc/cuda, on the CPU
 // clang-format on
 
 }  // namespace calkit

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -40,9 +40,16 @@ class Extension:
         """Why the kernels cannot run on such a device; empty if they can."""
         if self.module is None:
             return f"calkit's native extension did not load ({self.failure})"
-        if device_type == "cpu" or (device_type == "cuda" and self.module.cuda_built):
-            return ""
-        return f"calkit's native extension was built without kernels for {device_type}"
+        if device_type == "cuda" and self.module.cuda_built:
+            return self._cuda_obstacle
+        return "" if device_type == "cpu" else f"calkit was built without kernels for {device_type}"
+
+    @cached_property
+    def _cuda_obstacle(self) -> str:
+        if not torch.cuda.is_available():
+            return "torch finds no GPU"
+        reason = self.module.cuda_obstacle(torch.cuda.current_device())
+        return reason and f"calkit's CUDA kernels do not load ({reason})"
 
 
 extension = Extension()

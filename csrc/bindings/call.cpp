@@ -1,5 +1,7 @@
 #include "bindings/call.h"
 
+#include <memory>
+
 namespace calkit {
 namespace {
 
@@ -23,8 +25,25 @@ int64_t size_of(Tensor tensor, size_t axis) {
   return shape[axis].cast<int64_t>();
 }
 
-Call::Call(const LaunchTuple& launch) : launch_(std::make_from_tuple<Launch>(launch)) {
+Call::Call(const LaunchTuple& launch) : launch_{std::get<0>(launch), std::get<1>(launch), std::get<2>(launch), {}} {
   require(launch_.threads > 0, "the number of threads must be positive");
+}
+
+void Call::on_device(const std::function<void(const Launch&)>& body) const {
+  // torch reuses freed memory only later in the current stream, so the kernels need not have ended by our return.
+  std::vector<py::object> blocks;
+  Launch launch = launch_;
+  launch.allocate = [&](int64_t bytes) {
+    const py::object device = launch.device < 0 ? py::cast("cpu") : names().torch.attr("device")("cuda", launch.device);
+    blocks.push_back(names().torch.attr("empty")(bytes, py::arg("dtype") = names().torch.attr("uint8"), py::arg("device") = device));
+    return reinterpret_cast<void*>(blocks.back().attr(names().data_ptr)().cast<uintptr_t>());
+  };
+  // torch's guard, unlike cudaSetDevice, opens no context on the device that it goes back to. It ignores -1.
+  const auto leave = [](py::object* guard) { guard->attr("__exit__")(py::none(), py::none(), py::none()); };
+  py::object guard = names().torch.attr("cuda").attr("device")(launch.device);
+  guard.attr("__enter__")();
+  const std::unique_ptr<py::object, decltype(leave)> entered(&guard);
+  body(launch);
 }
 
 void* Call::address(Tensor tensor, const char* dtype, Shape shape) const {

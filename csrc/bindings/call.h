@@ -19,7 +19,7 @@ using LaunchTuple = std::tuple<int, uintptr_t, int>;
 using ActivationTuple = std::tuple<bool, uint32_t, uint32_t, float>;
 constexpr int64_t kAny = -1;
 
-enum class InstructionSet { generic, avx2, avx512 };
+enum class InstructionSet { generic, avx2, avx512, emulated };
 extern InstructionSet instruction_set;
 
 inline void require(bool holds, const char* what) {
@@ -61,10 +61,17 @@ class Call {
   template <class Op>
   void run(const Op& op) const {
 #ifdef CALKIT_CUDA
-    if (launch_.device >= 0) return cuda::run(op, launch_);
+    if (launch_.device >= 0) return on_device([&](const Launch& launch) { cuda::run(op, launch); });
+#endif
+#ifdef CALKIT_EMULATE_CUDA
+    if (launch_.device < 0 && instruction_set == InstructionSet::emulated)
+      return on_device([&](const Launch& launch) { emulated::run(op, launch); });
 #endif
     run_on_cpu(op);
   }
+
+  // Calls body with the device made current, and with scratch space to be had.
+  void on_device(const std::function<void(const Launch&)>& body) const;
 
  private:
   void* address(Tensor tensor, const char* dtype, Shape shape) const;

@@ -13,6 +13,9 @@ std::map<std::string, InstructionSet> supported_instruction_sets() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
     supported["avx512"] = InstructionSet::avx512;
 #endif
+#ifdef CALKIT_EMULATE_CUDA
+  supported["emulated"] = InstructionSet::emulated;
+#endif
   return supported;
 }
 
@@ -43,6 +46,11 @@ PYBIND11_MODULE(_native, module) {
   using namespace calkit;
 #ifdef CALKIT_CUDA
   module.attr("cuda_built") = true;
+  module.def("cuda_obstacle", [](int device) {
+    std::string obstacle;
+    Call({device, 0, 1}).on_device([&](const Launch&) { obstacle = cuda::obstacle(); });
+    return obstacle;
+  });
 #else
   module.attr("cuda_built") = false;
 #endif
