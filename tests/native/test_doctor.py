@@ -1,0 +1,60 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import calkit
+from calkit.ops.backend import extension
+
+
+@pytest.fixture(autouse=True)
+def default_backend(monkeypatch):
+    monkeypatch.delenv("CALKIT_BACKEND", raising=False)
+
+
+@pytest.fixture
+def old_driver(monkeypatch):
+    """A GPU that torch can use, but on which the kernels do not load."""
+    module = SimpleNamespace(cuda_built=True, cuda_obstacle=lambda device: "the driver is too old")
+    monkeypatch.setattr(extension, "__dict__", {"module": module, "instruction_set": "generic"})
+    answers = {"is_available": True, "device_count": 1, "current_device": 0}
+    answers |= {"get_device_name": "Some GPU", "get_device_capability": (8, 6)}
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+
+
+def test_json_tells_what_runs(cli):
+    report = json.loads(cli("doctor", "--json").out)
+    assert report["native"] is True
+    assert report["cuda_built"] is extension.module.cuda_built
+    assert report["cuda_available"] is torch.cuda.is_available()
+    assert report["instruction_set"] in extension.module.instruction_sets()
+    assert report["threads"] == torch.get_num_threads()
+    assert torch.__version__.startswith(report["versions"]["torch"])
+
+
+def test_a_missing_extension_comes_with_its_cause_and_cure(cli, monkeypatch):
+    monkeypatch.setattr(
+        extension, "__dict__", {"module": None, "failure": "no such file", "instruction_set": ""}
+    )
+    report = json.loads(cli("doctor", "--json").out)
+    assert (report["native"], report["cuda_built"], report["backend"]) == (False, False, "portable")
+    plain = cli("doctor")
+    assert plain.status == 0
+    assert "no such file" in plain.out
+    assert "CALKIT_BUILD_NATIVE=1 pip install" in plain.out
+
+
+def test_missing_cuda_kernels_come_with_their_cure(cli, monkeypatch):
+    monkeypatch.setattr(extension.module, "cuda_built", False)
+    assert "CALKIT_BUILD_CUDA=1 pip install" in cli("doctor").out
+
+
+def test_kernels_that_do_not_load_leave_the_portable_back_end(cli, old_driver):
+    report = json.loads(cli("doctor", "--json").out)
+    assert report["backend"] == "portable"
+    assert "the driver is too old" in report["advice"][0]
+    assert "CALKIT_CUDA_ARCHS=86" in report["advice"][0]
+    with pytest.raises(calkit.InputError, match="the driver is too old"), calkit.use_backend("native"):
+        calkit.backend_name("cuda")
