@@ -1,20 +1,19 @@
 """The functions that users call first. They share one registry, made on first use."""
 
+import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
 from torch.nn import Module
 
 from calkit.base import Calibrator
-from calkit.discovery import load_plugin
-from calkit.entries import Entry
-from calkit.hooks import Factories
+from calkit.catalog import REGISTERED
+from calkit.discovery import load_plugin, plugin_of
+from calkit.hooks import Factory
 from calkit.registry import Registry
 from calkit.saving import load_calibrator
-
-IN_PYTHON = "calkit.register"
 
 
 @cache
@@ -23,16 +22,7 @@ def default_registry() -> Registry:
 
 
 def _registry(plugins: Iterable[Any]) -> Registry:
-    if not plugins:
-        return default_registry()
-    registry = Registry(plugins)
-    installed = {plugin["name"] for plugin in default_registry().provenance() if plugin["package"]}
-    taken = {(entry.kind, entry.name) for entry in registry.entries() if entry.origin not in installed}
-    registered = [entry for entry in default_registry().entries() if entry.origin not in installed]
-    registry.add_entries(
-        [entry for entry in registered if (entry.kind, entry.name) not in taken], replace=True
-    )
-    return registry
+    return Registry(plugins) if plugins else default_registry()
 
 
 def calibrator(spec: str, /, *, plugins: Iterable[Any] = (), **options: Any) -> Calibrator:
@@ -52,17 +42,20 @@ def load(path: str | os.PathLike[str], *, plugins: Iterable[Any] = ()) -> Calibr
 
 def register(
     *plugins: Any,
-    experts: Factories = {},
-    gates: Factories = {},
-    calibrators: Factories = {},
-    losses: Factories = {},
+    experts: Mapping[str, Factory] = {},
+    gates: Mapping[str, Factory] = {},
+    calibrators: Mapping[str, Factory] = {},
+    losses: Mapping[str, Factory] = {},
     replace: bool = False,
 ) -> None:
     """Adds plugins, or factories by name, for the rest of this process. `replace` overrides others' names."""
-    for source in plugins:
-        default_registry().add(load_plugin(source), replace=replace)
     kinds = {"expert": experts, "gate": gates, "calibrator": calibrators, "loss": losses}
-    entries = [
-        Entry(kind, *item, IN_PYTHON) for kind, factories in kinds.items() for item in factories.items()
-    ]
-    default_registry().add_entries(entries, replace=replace)
+    added = [load_plugin(source) for source in plugins]
+    if any(kinds.values()) or not added:
+        added.append(plugin_of("calkit.register", kinds))
+    added = [dataclasses.replace(plugin, replaces=replace) for plugin in added]
+    trial = Registry()
+    for plugin in added:
+        trial.add(plugin, again=True)
+    REGISTERED.extend(added)
+    default_registry.cache_clear()

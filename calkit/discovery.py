@@ -2,52 +2,73 @@
 
 import importlib
 import importlib.metadata
-import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterator
+import traceback
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import xxhash
 
-from calkit.errors import PluginError
+from calkit.errors import InputError, PluginError
+from calkit.hooks import HOOKS, Factories, hookimpl
+
+_FROM_FILE = "calkit_plugin_"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plugin:
-    """`hooks` is the module or object that has the hook functions. `package` is its distribution's entry point."""
+    """`hooks` is the module or object with the hook functions. With `replaces` it may take others' names."""
 
     name: str
     hooks: Any
     entry_point: importlib.metadata.EntryPoint | None = None
+    replaces: bool = False
 
     @property
     def file(self) -> Path | None:
         file = getattr(self.hooks, "__file__", None) if isinstance(self.hooks, ModuleType) else None
         return Path(file) if file else None
 
+    @property
+    def source(self) -> Any:
+        """What `load_plugin` takes to load it again, in any working directory."""
+        if not self.file:
+            return self.hooks
+        return self.file if self.hooks.__name__.startswith(_FROM_FILE) else self.hooks.__name__
+
     def is_same_as(self, other: "Plugin") -> bool:
         """A source file and its installed copy are one plugin."""
         if self.hooks is other.hooks or not (self.file and other.file):
             return self.hooks is other.hooks
-        return self.file.name == other.file.name and _digest([self.file]) == _digest([other.file])
+        return _stem(self.file) == _stem(other.file) and _digest([self.file]) == _digest([other.file])
 
     def describe(self) -> dict[str, str | None]:
-        """`digest` is a hash of the plugin's source: its file or, if it is in a package, that whole package."""
+        """`digest` is a hash of the plugin's file or, if it is in a package, of that whole package.
+
+        Nothing shows that a plugin without a file is unchanged, so its digest is new every time.
+        """
         distribution = self.entry_point.dist if self.entry_point else None
-        package = sys.modules.get(getattr(self.hooks, "__name__", "").partition(".")[0])
-        files = [
-            file for folder in getattr(package, "__path__", ()) for file in sorted(Path(folder).rglob("*.py"))
-        ]
         return {
             "name": self.name,
             "package": f"{distribution.name} {distribution.version}" if distribution else None,
-            "digest": _digest(files or [self.file]) if self.file else None,
+            "digest": _digest(_package_files(self.hooks) or [self.file]) if self.file else uuid.uuid4().hex,
         }
+
+
+def _stem(file: Path) -> str:
+    return file.parent.name if file.stem == "__init__" else file.stem
+
+
+def _package_files(module: ModuleType) -> list[Path]:
+    folders = getattr(sys.modules.get(module.__name__.partition(".")[0]), "__path__", ())
+    return [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))]
 
 
 def _digest(files: list[Path]) -> str:
@@ -62,53 +83,84 @@ def blaming(name: str, action: str) -> Iterator[None]:
     except PluginError:
         raise
     except (Exception, SystemExit) as error:
-        raise PluginError(f"The plugin {name} failed {action}: {type(error).__name__}: {error}") from error
+        raise PluginError(f"The plugin {name} failed {action}: {describe_error(error)}") from error
+
+
+def describe_error(error: BaseException) -> str:
+    """The error in one line and, unless it is about the input, the last place in its author's own code."""
+    if isinstance(error, InputError):
+        return str(error)
+    libraries = (f"{Path(__file__).parent}{os.sep}", str(Path(os.__file__).parent), "<frozen")
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)]
+    frames = [frame for frame in frames if "site-packages" not in frame.filename] or frames
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
 
 
 def installed_plugins() -> dict[str, Callable[[], Plugin]]:
     """A loader for each entry point of the group `calkit`, calkit's own first."""
     loaders: dict[str, Callable[[], Plugin]] = {}
     points = importlib.metadata.entry_points(group="calkit")
-    for point in sorted(
-        points, key=lambda point: (not point.value.startswith("calkit_plugins."), point.name)
-    ):
+    for point in sorted(points, key=lambda p: (not p.value.startswith("calkit_plugins."), p.name)):
         name = point.value if point.name in loaders else point.name
-
-        def load(name: str = name, point: importlib.metadata.EntryPoint = point) -> Plugin:
-            with blaming(name, "to load"):
-                return Plugin(name, point.load(), point)
-
-        loaders[name] = load
+        loaders[name] = partial(_load_installed, name, point)
     return loaders
 
 
-def load_plugin(source: Any) -> Plugin:
-    """`source` is the path of a .py file, the name of a module, or a module or object with hooks."""
-    if not isinstance(source, str | os.PathLike):
-        hooks = source() if isinstance(source, type) else source
-        return Plugin(getattr(source, "__name__", type(source).__name__), hooks)
-    name = os.fspath(source)
-    if name.endswith(".py") or os.sep in name:
-        return Plugin(name, _run_file(Path(name).expanduser()))
+def _load_installed(name: str, point: importlib.metadata.EntryPoint) -> Plugin:
     with blaming(name, "to load"):
+        return Plugin(name, _instance(point.load()), point)
+
+
+def load_plugin(source: Any) -> Plugin:
+    """`source` is the path of a .py file, the name of a module, or a module, class or object with hooks."""
+    if isinstance(source, Plugin):
+        return source
+    is_text = isinstance(source, str | os.PathLike)
+    name = os.fspath(source) if is_text else getattr(source, "__name__", type(source).__name__)
+    with blaming(name, "to load"):
+        if not is_text:
+            return Plugin(name, _instance(source))
+        if name.endswith(".py") or os.sep in name:
+            return Plugin(name, _run_file(Path(name).expanduser()))
         # A command has no working directory on its import path, but `-p mine` should find ./mine.py.
-        if Path(f"{name}.py").is_file() and importlib.util.find_spec(name) is None:
-            return Plugin(name, _run_file(Path(f"{name}.py")))
+        top = name.partition(".")[0]
+        if Path(f"{top}.py").is_file() or Path(top).is_dir():
+            _make_importable(Path.cwd())
         return Plugin(name, importlib.import_module(name))
+
+
+def plugin_of(name: str, factories: Mapping[str, Factories]) -> Plugin:
+    """A plugin that announces `factories[kind]`."""
+    hooks = ModuleType(name)
+    for kind, named in factories.items():
+        setattr(hooks, HOOKS[kind], hookimpl(lambda named=dict(named): named))
+    return Plugin(name, hooks)
+
+
+def _instance(hooks: Any) -> Any:
+    return hooks() if isinstance(hooks, type) else hooks
+
+
+def _make_importable(folder: Path) -> None:
+    """Last on the path, so that nothing in the folder hides an installed package."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    importlib.invalidate_caches()
 
 
 def _run_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise PluginError(f"There is no plugin file {path}.")
     # The content is part of the name, so an edited file is run anew and an unchanged one only once.
-    name = f"calkit_plugin_{_digest([path])}_{path.stem.replace('.', '_')}"
-    if name not in sys.modules:
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path.resolve())
+    name = f"{_FROM_FILE}{_digest([path])}_{path.stem.replace('.', '_')}"
+    module = sys.modules.setdefault(name, ModuleType(name))
+    is_new, module.__file__ = not hasattr(module, "__file__"), str(path.resolve())
+    if is_new:
+        _make_importable(path.resolve().parent)
         try:
-            with blaming(str(path), "to load"):
-                exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
-        except PluginError:
+            exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
+        except BaseException:
             del sys.modules[name]
             raise
-    return sys.modules[name]
+    return module

@@ -8,18 +8,21 @@ from functools import cached_property
 from typing import Any
 
 import pluggy
+from torch.nn import Module
 
 from calkit.discovery import Plugin, blaming
 from calkit.errors import PluginError, suggest
 from calkit.hooks import HOOKS
-from calkit.options import Option, options_of
+from calkit.options import Option, options_of, unwrapped
 
-# How many arguments calkit passes to a factory before the options: shapes, and the number of experts.
-_SUPPLIED = {"expert": 1, "gate": 2, "calibrator": 0, "loss": 0}
+# What calkit passes to a factory before the options.
+_SUPPLIED = {"expert": ("shapes",), "gate": ("shapes", "count"), "calibrator": (), "loss": ()}
 
 
 @dataclass(frozen=True)
 class Entry:
+    """`origin` is the name of the plugin that announced it."""
+
     kind: str
     name: str
     factory: Callable[..., Any]
@@ -28,41 +31,65 @@ class Entry:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.+-]*", self.name):
             raise PluginError(
-                f"The plugin {self.origin} has the {self.kind} name {self.name!r}. Use letters, digits, _ and -."
+                f"The plugin {self.origin} has the {self.kind} name {self.name!r}. "
+                "Use letters, digits, _ and -."
             )
-        if not callable(self.factory) or hasattr(type(self.factory), "state_dict"):
+        with blaming(self.origin, f"to declare the {self.kind} {self.name}"):
+            is_factory = self._is_factory()
+        if not is_factory:
             raise PluginError(
-                f"The plugin {self.origin} must announce the {self.kind} {self.name} as a class or a function "
-                f"that makes one, not as a {type(self.factory).__name__} object."
+                f"The plugin {self.origin} must announce the {self.kind} {self.name} as a class or "
+                f"function that takes ({', '.join([*_SUPPLIED[self.kind], '**options'])}) and makes one."
             )
+
+    def _is_factory(self) -> bool:
+        """It is not if it is the finished module, or the loss function itself."""
+        if not callable(self.factory) or isinstance(self.factory, Module):
+            return False
+        if self.options.keys() >= {"logits", "labels"}:
+            return False
+        try:
+            inspect.signature(self.factory).bind_partial(*range(self._supplied))
+        except TypeError:
+            return False
+        return True
 
     @property
     def summary(self) -> str:
-        return inspect.cleandoc(self.factory.__doc__ or "").partition("\n")[0]
+        """The first line of the factory's docstring, unless that is just a dataclass's signature."""
+        described = unwrapped(self.factory)
+        line = inspect.cleandoc(described.__doc__ or "").partition("\n")[0]
+        return "" if line.startswith(f"{getattr(described, '__name__', '')}(") else line
 
     @cached_property
     def takes_registry(self) -> bool:
         return next(iter(inspect.signature(self.factory).parameters), None) == "registry"
 
+    @property
+    def _supplied(self) -> int:
+        return len(_SUPPLIED[self.kind]) + self.takes_registry
+
     @cached_property
     def options(self) -> dict[str, Option]:
-        with blaming(self.origin, f"to declare the options of {self.name}"):
-            return options_of(self.factory, _SUPPLIED[self.kind] + self.takes_registry)
+        return options_of(self.factory, self._supplied)
 
 
 def announced_by(plugin: Plugin, manager: pluggy.PluginManager) -> list[Entry]:
-    """Registers the plugin with pluggy and calls its hooks."""
-    _require_known_hooks(plugin, manager)
+    """Calls the plugin's hooks. It is the manager's only plugin meanwhile, so every answer is its own."""
     entries = []
-    with blaming(plugin.name, "in a hook"):
-        manager.register(plugin.hooks)
-        manager.check_pending()
-        others = manager.get_plugins() - {plugin.hooks}
-        for kind, hook in HOOKS.items():
-            for factories in manager.subset_hook_caller(hook, others)():
-                if not isinstance(factories, Mapping):
-                    raise TypeError(f"{hook} must return a dict of names and factories")
-                entries += [Entry(kind, name, factory, plugin.name) for name, factory in factories.items()]
+    try:
+        with blaming(plugin.name, "in a hook"):
+            _require_known_hooks(plugin, manager)
+            manager.register(plugin.hooks, plugin.name)
+            manager.check_pending()
+            for kind, hook in HOOKS.items():
+                for named in getattr(manager.hook, hook)():
+                    if not isinstance(named, Mapping):
+                        raise TypeError(f"{hook} must return a dict of names and factories")
+                    entries += [Entry(kind, name, factory, plugin.name) for name, factory in named.items()]
+    finally:
+        if manager.has_plugin(plugin.name):
+            manager.unregister(name=plugin.name)
     if not entries:
         raise PluginError(
             f"The plugin {plugin.name} registers nothing. Decorate one of {', '.join(HOOKS.values())} "
@@ -73,12 +100,15 @@ def announced_by(plugin: Plugin, manager: pluggy.PluginManager) -> list[Entry]:
 
 def _require_known_hooks(plugin: Plugin, manager: pluggy.PluginManager) -> None:
     for name in dir(plugin.hooks):
-        if not name.startswith("calkit_") or not inspect.isroutine(getattr(plugin.hooks, name)):
+        if not inspect.isroutine(inspect.getattr_static(plugin.hooks, name, None)):
             continue
         marks = manager.parse_hookimpl_opts(plugin.hooks, name)
+        if marks is None and not name.startswith("calkit_"):
+            continue
         if ((marks or {}).get("specname") or name) not in HOOKS.values():
             raise PluginError(
-                f"The plugin {plugin.name} has the unknown hook {name}.{suggest(name, HOOKS.values())}"
+                f"The plugin {plugin.name} has the unknown hook {name}.{suggest(name, HOOKS.values())} "
+                f"The hooks are {', '.join(HOOKS.values())}."
             )
         if marks is None:
             raise PluginError(f"In the plugin {plugin.name}, {name} lacks the decorator @calkit.hookimpl.")

@@ -8,7 +8,8 @@ import pluggy
 hookspec = pluggy.HookspecMarker("calkit")
 hookimpl = pluggy.HookimplMarker("calkit")
 
-Factories = Mapping[str, Callable[..., Any]]
+Factory = Callable[..., Any]
+Factories = Mapping[str, Factory]
 HOOKS = {
     "expert": "calkit_experts",
     "gate": "calkit_gates",
@@ -20,11 +21,11 @@ HOOKS = {
 class Hooks:
     @hookspec
     def calkit_experts(self) -> Factories | None:
-        """`factory(shapes, **options)` makes a module that maps a batch to a tensor or a `LastHop`."""
+        """`factory(shapes, **options)` makes a module: batch -> a tensor or a `LastHop`."""
 
     @hookspec
     def calkit_gates(self) -> Factories | None:
-        """`factory(shapes, count, **options)` makes a module that maps a batch to (indices, weights, loss)."""
+        """`factory(shapes, count, **options)` makes a module: batch -> (indices, weights, loss)."""
 
     @hookspec
     def calkit_calibrators(self) -> Factories | None:
@@ -32,4 +33,4 @@ class Hooks:
 
     @hookspec
     def calkit_losses(self) -> Factories | None:
-        """`factory(**options)` makes a module that maps logits and labels to a scalar."""
+        """`factory(**options)` makes a module: (logits, labels) -> a scalar."""

@@ -1,8 +1,13 @@
 """A plugin's options are its factory's typed keyword arguments. This reads them, from text or from Python."""
 
+import enum
+import functools
 import inspect
+import sys
+import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -31,42 +36,55 @@ class Option:
 
     def convert(self, value: Any, owner: str) -> Any:
         errors = []
-        for reading in _readings(value):
+        for reading in _readings(value, self.type):
             try:
                 return msgspec.convert(reading, self.type, strict=False)
             except (msgspec.ValidationError, TypeError) as error:
-                errors.append(str(error))
-        hint = suggest(value, _choices(self.type)) if isinstance(value, str) else ""
+                errors.append((reading, str(error)))
+        # The reading that got furthest is the one whose error points into a list.
+        reading, cause = max(errors, key=lambda error: "$[" in error[1])
+        choices = _choices(self.type)
+        wrong = [
+            each for each in (reading if isinstance(reading, list) else [reading]) if each not in choices
+        ]
         raise InputError(
-            f"The option {self.name} of {owner} takes {self.type_name}, but it is {value!r}: {errors[0]}.{hint}"
+            f"The option {self.name} of {owner} takes {self.type_name}, but it is {value!r}: {cause}."
+            + (suggest(wrong[0], choices) if wrong else "")
         )
+
+
+class _Written(str):
+    """A value from a SPEC, where brackets and `none` are syntax. Other strings are first taken literally."""
+
+
+def unwrapped(factory: Any) -> Any:
+    return unwrapped(factory.func) if isinstance(factory, functools.partial) else factory
 
 
 def options_of(factory: Callable[..., Any], supplied: int) -> dict[str, Option]:
     """The keyword arguments after the `supplied` ones that calkit itself passes."""
-    parameters = list(inspect.signature(factory).parameters.values())[supplied:]
-    function = factory.__init__ if isinstance(factory, type) else factory  # type: ignore[misc]
-    annotations = {parameter.name: parameter.annotation for parameter in parameters}
-    if any(isinstance(annotation, str) for annotation in annotations.values()):
-        source = factory if hasattr(factory, "__dataclass_fields__") else function
-        annotations |= typing.get_type_hints(source, include_extras=True)
     return {
-        parameter.name: Option(
-            parameter.name, _type_of(annotations[parameter.name], parameter.default), parameter.default
-        )
-        for parameter in parameters
+        parameter.name: Option(parameter.name, _type_of(parameter, unwrapped(factory)), parameter.default)
+        for parameter in list(inspect.signature(factory).parameters.values())[supplied:]
         if parameter.kind in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD)
     }
 
 
-def _type_of(annotation: Any, default: Any) -> Any:
-    if annotation is not REQUIRED:
-        return annotation
-    return type(default) if type(default) in (bool, int, float, str) else Any
+def _type_of(parameter: inspect.Parameter, factory: Any) -> Any:
+    if parameter.annotation is parameter.empty:
+        return type(parameter.default) if type(parameter.default) in (bool, int, float, str) else Any
+    if not isinstance(parameter.annotation, str):
+        return parameter.annotation
+    # A postponed annotation. Only the options' are resolved: the others may name imports made for mypy alone.
+    owners = [c for c in getattr(factory, "__mro__", ()) if parameter.name in inspect.get_annotations(c)]
+    function = inspect.unwrap(factory.__init__ if isinstance(factory, type) else factory)
+    return eval(
+        parameter.annotation, vars(sys.modules[owners[0].__module__]) if owners else function.__globals__
+    )
 
 
 def validated(given: Mapping[str, Any], options: Mapping[str, Option], owner: str) -> dict[str, Any]:
-    for name in given.keys() - options.keys():
+    for name in sorted(given.keys() - options.keys()):
         listing = f" Its options are: {', '.join(options)}." if options else " It takes none."
         raise InputError(f"{owner} has no option {name!r}.{suggest(name, options)}{listing}")
     return {name: options[name].convert(value, owner) for name, value in given.items()}
@@ -84,7 +102,7 @@ def parse_spec(spec: str) -> tuple[str, dict[str, str]]:
             raise InputError(f"In {spec!r}, {item!r} is not key=value. Write a list as key=[a,b].")
         if key in options:
             raise InputError(f"{spec!r} sets {key} twice.")
-        options[key] = value
+        options[key] = _Written(value)
     return name.strip(), options
 
 
@@ -105,35 +123,48 @@ def _split(text: str) -> list[str]:
 
 
 def _unbracketed(text: str) -> str:
-    return text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    return text[1:-1] if text.startswith("[") and text.endswith("]") else text[:]
 
 
-def _readings(value: Any) -> Iterator[Any]:
+def _literal(text: str) -> Any:
+    """What the text stands for when no type says otherwise."""
+    if text != _unbracketed(text):
+        return [_literal(item) for item in _split(_unbracketed(text))]
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return {"none": None, "true": True, "false": False}.get(text.lower(), text[:])
+
+
+def _readings(value: Any, wanted: Any) -> Iterator[Any]:
     """What a value may stand for; the option's type picks the first that fits."""
-    if not isinstance(value, str):
+    if not isinstance(value, _Written):
         yield value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, str):
         return
-    if value.lower() == "none":
-        yield None
-    text = _unbracketed(value)
-    yield f"0{text}" if text.startswith(".") and text[1:2].isdigit() else text
-    yield [_unbracketed(item) for item in _split(text)]
+    if wanted is Any or value.lower() == "none":
+        yield _literal(value)
+    yield _unbracketed(value)
+    yield [_unbracketed(item) for item in _split(_unbracketed(value))]
+    yield _literal(value)
+    yield [_literal(value)]
 
 
 def _choices(annotation: Any) -> list[str]:
     if typing.get_origin(annotation) is typing.Literal:
         return [str(choice) for choice in typing.get_args(annotation)]
+    if isinstance(annotation, enum.EnumType):
+        return [str(member.value) for member in annotation]  # type: ignore[var-annotated]
     return [choice for part in typing.get_args(annotation) for choice in _choices(part)]
 
 
 def _type_name(annotation: Any) -> str:
     origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is None:
-        return "none" if annotation is type(None) else getattr(annotation, "__name__", str(annotation))
     if origin is Annotated:
         return _type_name(parts[0])
-    if origin is typing.Literal:
-        return " or ".join(_choices(annotation))
-    if isinstance(origin, type) and issubclass(origin, typing.Sequence):
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(map(_type_name, parts))
+    if parts and isinstance(origin, type) and issubclass(origin, Sequence):
         return f"list of {_type_name(parts[0])}"
-    return " or ".join(map(_type_name, parts))
+    name = "none" if annotation is type(None) else getattr(annotation, "__name__", str(annotation))
+    return " or ".join(_choices(annotation)) or name

@@ -1,19 +1,15 @@
-"""A set of plugins, and the making of their experts, gates, calibrators and losses by name."""
+"""Makes the plugins' experts, gates, calibrators and losses by name."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import pluggy
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from calkit.discovery import Plugin, installed_plugins, load_plugin
-from calkit.entries import Entry, announced_by
+from calkit.catalog import Catalog
+from calkit.entries import Entry
 from calkit.errors import InputError, PluginError, suggest
-from calkit.hooks import HOOKS, Hooks
 from calkit.options import REQUIRED, parse_spec, validated
 
 if TYPE_CHECKING:
@@ -21,86 +17,8 @@ if TYPE_CHECKING:
     from calkit.context import Shapes
 
 
-class Registry:
-    """The installed plugins, then `plugins`: files, modules, objects, or "no:NAME" to leave one out.
-
-    An installed plugin that fails is noted in `failures`. So is one of `plugins` unless `strict`.
-    """
-
-    def __init__(self, plugins: Iterable[Any] = (), *, strict: bool = True) -> None:
-        self.manager = pluggy.PluginManager("calkit")
-        self.manager.add_hookspecs(Hooks)
-        self.failures: dict[str, str] = {}
-        self._plugins: list[Plugin] = []
-        self._entries: dict[tuple[str, str], Entry] = {}
-        self.given = [plugins] if isinstance(plugins, str | os.PathLike) else list(plugins)
-        left_out = [source for source in self.given if isinstance(source, str) and source.startswith("no:")]
-        loaders = installed_plugins()
-        for name in {source.removeprefix("no:") for source in left_out}:
-            if not loaders.pop(name, None):
-                raise InputError(f"No installed plugin is called {name!r}.{suggest(name, loaders)}")
-        for name, loader in loaders.items():
-            self._load(name, loader, strict=False)
-        for source in self.given:
-            if source not in left_out:
-                self._load(str(source), loaders.get(str(source), partial(load_plugin, source)), strict)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.given,)
-
-    def __deepcopy__(self, memo: Any) -> "Registry":
-        return self
-
-    def _load(self, name: str, loader: Callable[[], Plugin], strict: bool) -> None:
-        try:
-            self.add(loader())
-        except PluginError as error:
-            if strict:
-                raise
-            self.failures[name] = str(error)
-
-    def add(self, plugin: Plugin, *, replace: bool = False) -> None:
-        """All of the plugin's entries or, after an error, none. A plugin that is here already is skipped."""
-        if any(plugin.is_same_as(other) for other in self._plugins):
-            return
-        try:
-            self.add_entries(announced_by(plugin, self.manager), replace=replace)
-        except PluginError:
-            if self.manager.is_registered(plugin.hooks):
-                self.manager.unregister(plugin.hooks)
-            raise
-        self._plugins.append(plugin)
-
-    def add_entries(self, entries: list[Entry], *, replace: bool = False) -> None:
-        for entry in entries:
-            rival = self._entries.get((entry.kind, entry.name))
-            # One origin may announce a name again, as a notebook cell does when it is run twice.
-            if rival and rival.origin != entry.origin and not replace:
-                raise PluginError(
-                    f"The plugins {rival.origin} and {entry.origin} both register the {entry.kind} {entry.name!r}. "
-                    "Rename one, or switch an installed plugin off with -p no:NAME (in Python, replace=True)."
-                )
-        self._entries |= {(entry.kind, entry.name): entry for entry in entries}
-
-    def entries(self, kind: str | None = None) -> list[Entry]:
-        kinds = list(HOOKS) if kind is None else [kind]
-        return [entry for each in kinds for key, entry in sorted(self._entries.items()) if key[0] == each]
-
-    def entry(self, kind: str, name: str) -> Entry:
-        if (kind, name) in self._entries:
-            return self._entries[kind, name]
-        if name in self.failures:
-            raise PluginError(self.failures[name])
-        names = [entry.name for entry in self.entries(kind)]
-        raise PluginError(
-            f"There is no {kind} {name!r}.{suggest(name, names)} Choose from {', '.join(names)}, or supply its "
-            "plugin: install it, or pass -p FILE (in Python, plugins=[FILE])."
-            + "".join(f" It may be in a plugin that failed. {failure}" for failure in self.failures.values())
-        )
-
-    def provenance(self) -> list[dict[str, str | None]]:
-        """Each plugin's name (its entries' origin), its package and a hash of its source."""
-        return [plugin.describe() for plugin in self._plugins]
+class Registry(Catalog):
+    """The installed plugins, those given to `calkit.register`, then `plugins`, each as `-p` takes it."""
 
     def prepare(self, kind: str, spec: str, /, **options: Any) -> tuple[Entry, dict[str, Any]]:
         """The entry that `spec` names, and its checked options: the spec's, then the keywords."""
@@ -122,7 +40,9 @@ class Registry:
         options = self.prepare(kind, entry.name, **taken)[1] | options
         for name, option in entry.options.items():
             if option.default is REQUIRED and name not in options:
-                raise InputError(f"The {kind} {entry.name} needs the option {name}.")
+                raise InputError(
+                    f"The {kind} {entry.name} needs the option {name}: {entry.name}:{name}=VALUE."
+                )
         made = entry.factory(*[self] * entry.takes_registry, *arguments, **options)
         if kind != "calibrator" and not isinstance(made, Module):
             raise PluginError(
@@ -159,7 +79,7 @@ class Registry:
     def loss_for(
         self, spec: str, labels: Tensor, classes: int, multilabel: bool = False, preset: str | None = None
     ) -> Module:
-        """A loss for training on `labels`, given their `prior`, `multilabel` and `preset` if it takes them."""
+        """A loss for `labels`, which is given their `prior`, `multilabel` and `preset` if it takes them."""
         entry = self.prepare("loss", spec)[0]
         if multilabel and "multilabel" not in entry.options:
             raise InputError(

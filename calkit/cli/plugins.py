@@ -4,6 +4,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from calkit.cli.options import Json, Plugins
+from calkit.errors import PluginError
 
 if TYPE_CHECKING:
     from calkit.entries import Entry
@@ -17,11 +18,11 @@ def plugins(plugin: Plugins = None, as_json: Json = False) -> None:
     packages = {each["name"]: each["package"] for each in registry.provenance()}
     entries = [_described(entry, packages[entry.origin]) for entry in registry.entries()]
     if as_json:
-        print(json.dumps({"plugins": entries, "failures": registry.failures}, indent=2, default=repr))
-        return
-    _print_table(entries)
-    for failure in registry.failures.values():
-        print(f"Not loaded. {failure}")
+        print(json.dumps({"plugins": entries, "failures": registry.failures}, indent=2, default=_as_typed))
+    else:
+        _print_list(entries, registry.failures)
+    for source in registry.failures.keys() & set(plugin or ()):
+        raise PluginError(registry.failures[source])
 
 
 def _described(entry: "Entry", package: str | None) -> dict[str, Any]:
@@ -39,25 +40,29 @@ def _described(entry: "Entry", package: str | None) -> dict[str, Any]:
 
 def _as_typed(value: Any) -> str:
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_as_typed, value))}]"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+        return f"[{','.join(map(_as_typed, value))}]"
+    return (
+        str(value).lower()
+        if value is None or isinstance(value, bool)
+        else str(getattr(value, "value", value))
+    )
 
 
-def _print_table(entries: list[dict[str, Any]]) -> None:
+def _print_list(entries: list[dict[str, Any]], failures: dict[str, str]) -> None:
     from rich.console import Console
-    from rich.table import Column, Table
+    from rich.padding import Padding
     from rich.text import Text
 
-    headers = ("kind", "name", "origin", "description, options and defaults")
-    table = Table(*(Column(header, overflow="fold") for header in headers), box=None, padding=(0, 2, 1, 0))
+    console = Console()
     for entry in entries:
-        options = " ".join(
+        origin = ", ".join(filter(None, (entry["origin"], entry["package"])))
+        options = [
             f"{name}={_as_typed(o.get('default', '(required)'))}" for name, o in entry["options"].items()
+        ]
+        console.print(
+            Text.assemble(f"{entry['kind']} ", (entry["name"], "bold"), (f"  from {origin}", "dim"))
         )
-        about = Text("\n").join(
-            Text(*part) for part in ((entry["description"], ""), (options, "dim")) if part[0]
-        )
-        table.add_row(
-            entry["kind"], Text(entry["name"], "bold"), Text(entry["package"] or entry["origin"]), about
-        )
-    Console().print(table)
+        for line in filter(None, (entry["description"], "  ".join(options))):
+            console.print(Padding(Text(line), (0, 0, 0, 4), expand=False))
+    for failure in failures.values():
+        print(f"Not loaded. {failure}")

@@ -19,13 +19,15 @@ class TracingRegistry(Registry):
     def __init__(self, plugins: Iterable[Any] = ()) -> None:
         super().__init__(plugins)
         self.used: set[str] = set()
-        self.own_modules = [plugin.hooks.__name__ for plugin in self._plugins if not plugin.entry_point]
+        self.own_modules = [
+            plugin.hooks.__name__ for plugin in self.plugins if plugin.file and not plugin.entry_point
+        ]
         # Read now: a file that is edited during the run is not what the run executes.
         self.described = self.provenance()
         self.local_sources: dict[str, bytes] = {}
         by_origin = {}
-        for plugin, described in zip(self._plugins, self.described, strict=True):
-            sources = {} if plugin.entry_point else _local_sources(plugin.hooks)
+        for plugin, described in zip(self.plugins, self.described, strict=True):
+            sources = {} if plugin.entry_point or not plugin.file else _local_sources(plugin.hooks)
             self.local_sources |= sources
             by_origin[plugin.name] = digest(described["digest"], sources)
         self.digests = {f"{entry.kind} {entry.name}": by_origin[entry.origin] for entry in self.entries()}

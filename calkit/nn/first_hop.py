@@ -1,0 +1,29 @@
+"""The first graph convolution of an expert, on the fast path."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from calkit.batch import Batch
+from calkit.nn.stacked import Input, InputLayer
+from calkit.sparse import Csr
+
+
+class FirstHop(Module):
+    """batch -> matrix @ [inputs side by side] @ weight + bias, which is the `hidden` of a `LastHop`.
+
+    The inputs are propagated once, not in every epoch, and only `batch.sources` get a row. For a row at every
+    node, pass `batch.everywhere`. `matrix` is `graph.normalized` unless another is given.
+    """
+
+    def __init__(self, inputs: Sequence[Input], width: int) -> None:
+        super().__init__()
+        self.layer = InputLayer([inputs], width)
+        self.bias = Parameter(torch.zeros(width))
+
+    def forward(self, batch: Batch, matrix: Csr | None = None) -> Tensor:
+        return batch.shared(
+            (self, matrix), lambda: batch.convolve(self.layer(batch.context), self.bias, matrix=matrix)
+        )

@@ -1,0 +1,34 @@
+"""PyTorch Geometric's layers as experts."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+
+from calkit.batch import Batch
+from calkit.context import Context
+from calkit.nn.inputs import centred_logits
+from calkit.sparse import Csr
+
+
+class PyGExpert(Module):
+    """Makes an expert of any module `(x, edge_index) -> [N, shapes.outputs]`.
+
+    `x(context)` is computed once, and made dense. `edge_index` includes the graph's self loops.
+    """
+
+    def __init__(self, layers: Module, x: Callable[[Context], Tensor | Csr] = centred_logits) -> None:
+        super().__init__()
+        self.layers, self.x = layers, x
+
+    def adapt(self, context: Context) -> None:
+        """Layers with -1 input channels make their weights in the first pass, which must precede training."""
+        if any(map(is_lazy, self.parameters())):
+            with torch.no_grad():
+                self(Batch(context))
+
+    def forward(self, batch: Batch) -> Tensor:
+        x = batch.context.cached(lambda context: context.cached(self.x).to_dense(), key=(self.x, "dense"))
+        return self.layers(x, batch.graph.edge_index)
