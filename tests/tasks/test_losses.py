@@ -197,10 +197,8 @@ def test_bad_input(call, message):
 
 @pytest.mark.parametrize("name", ["focal", "maxent", "brier", "label_smoothing"])
 def test_a_loss_fits_a_calibrator(toy, name):
-    def fitted(spec):
-        model = calkit.calibrator(spec, max_epochs=5)
-        model.fit(toy.graph, toy.logits, toy.labels, calibration=toy.calibration, train=toy.train)
-        return model.predict_proba(toy.graph, toy.logits)
-
-    probs = fitted(f"gets:loss={name}")
-    assert probs.isfinite().all() and not torch.equal(probs, fitted("gets"))
+    model = calkit.calibrator(f"gets:loss={name}", max_epochs=5, preset="paper/cora")
+    model.fit(toy.graph, toy.logits, toy.labels, calibration=toy.calibration, train=toy.train)
+    loss = calkit.Registry().loss_for(name, toy.labels[toy.calibration], 4)
+    reached = loss(model.predict_logits(toy.graph, toy.logits)[toy.train], toy.labels[toy.train])
+    assert model.history["stopping"].min() == pytest.approx(reached.item(), rel=1e-4)
