@@ -59,6 +59,7 @@ class Case:
     size: Size = "small"
     threads: int = 2
     extra_seconds: float | None = None
+    device: Literal["cpu", "cuda"] = "cpu"  # whose memory is measured
 
 
 @dataclass
@@ -100,7 +101,7 @@ def measure(case: Case, budget: float = 1.0) -> Result:
         sides = {"calkit": contest.ours, **contest.peers}
         started, first = time.perf_counter(), {}
         for name, side in sides.items():
-            first[name], result.megabytes[name] = _with_peak_memory(side)
+            first[name], result.megabytes[name] = _with_peak_memory(side, case.device)
             if name != "calkit":
                 contest.agree(first["calkit"].result, first[name].result)
                 first[name].result = None
@@ -134,9 +135,13 @@ def now() -> float:
     return time.perf_counter()
 
 
-def _with_peak_memory(side: Side) -> tuple[Timed, float]:
+def _with_peak_memory(side: Side, device: str) -> tuple[Timed, float]:
     """Needs Linux, where a process can reset its own high-water mark."""
     gc.collect()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        return _timed(side), (torch.cuda.max_memory_allocated() - held) / 1e6
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = resident_megabytes("VmRSS")
