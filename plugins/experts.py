@@ -7,7 +7,7 @@ from torch import Tensor
 
 import calkit
 from calkit import Batch, LastHop, Rate, Shapes, ops
-from calkit.nn import BlockLinear, InputLayer
+from calkit.nn import BlockLinear, GraphAttention, InputLayer, looped_adjacency
 from calkit_plugins._inputs import Inputs, Structure
 from calkit_plugins._scaling import Depth, Width
 
@@ -42,6 +42,10 @@ class _Stack(torch.nn.Module):
         self.first = InputLayer([group for _, group in found], widths[0])
         self.bias = torch.nn.Parameter(torch.zeros(self.first.columns))
         self.later = torch.nn.ModuleList(BlockLinear(self.count, hidden, width) for width in widths[1:])
+        self.complete(widths, released=preset is not None)
+
+    def complete(self, widths: list[int], released: bool) -> None:
+        """Adds the weights that are particular to a backbone."""
 
     def activated(self, states: Tensor) -> Tensor:
         return ops.activate(states, dropout=self.dropout * self.training)
@@ -64,6 +68,34 @@ class GCN(_Stack):
         for layer in middle:
             states = layer(batch.graph.normalized @ self.activated(states))
         return LastHop(states, last.weight, last.bias, relu=True, dropout=self.dropout)
+
+
+class GAT(_Stack):
+    """Attention layers with two heads (one if the width is odd), with ReLU and dropout between them.
+
+    As released, the last of several layers is a linear map alone, with no activation before it.
+    """
+
+    def complete(self, widths: list[int], released: bool) -> None:
+        attended = widths[:-1] if released and len(widths) > 1 else widths
+        heads = [2 - width % 2 for width in attended]
+        self.attention = torch.nn.ModuleList(
+            GraphAttention(self.count * n, width // n) for n, width in zip(heads, attended, strict=True)
+        )
+
+    def forward(self, batch: Batch) -> Tensor:
+        adjacency, (*inner, last) = looped_adjacency(batch.graph), self.attention
+
+        def before_dropout() -> Tensor:
+            states = ops.product_sum(self.first(batch.context), self.bias, self.first.columns)
+            return inner[0](adjacency, states) if inner else states
+
+        states = batch.shared(self, before_dropout)
+        for depth, layer in zip(range(1, len(self.attention)), self.later, strict=False):
+            states = layer(self.activated(states))
+            states = inner[depth](adjacency, states) if depth < len(inner) else states
+        states = last(batch.select(adjacency), states, batch.rows)
+        return self.later[-1](states) if len(self.later) > len(inner) else states
 
 
 class GIN(_Stack):
@@ -95,4 +127,4 @@ class MLP(_Stack):
 
 @calkit.hookimpl
 def calkit_experts() -> dict[str, Any]:
-    return {"gcn": GCN, "gin": GIN, "mlp": MLP}
+    return {"gcn": GCN, "gat": GAT, "gin": GIN, "mlp": MLP}

@@ -4,80 +4,58 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
 
+from calkit.batch import Batch
+from calkit.context import Context
 from calkit.convolution import convolve
 from calkit.errors import InputError
 from calkit.graph import Graph
-from calkit.ops import Term, activate, linear, propagate
+from calkit.nn import Input, InputLayer
+from calkit.ops import Term, activate, product_sum, propagate
 from calkit.sparse import Csr
 
 
-def glorot(rows: int, columns: int) -> Parameter:
-    return Parameter(torch.nn.init.xavier_uniform_(torch.empty(rows, columns)))
-
-
 class FirstLayer(Module):
-    """(x - centre) / spread @ weight. On a graph without features, the weight is an embedding per node."""
+    """features @ weight. On a graph without features, the weight is an embedding per node."""
 
-    centre: Tensor | None
-    spread: Tensor | None
-
-    def __init__(self, graph: Graph, width: int, standardise: bool) -> None:
+    def __init__(self, graph: Graph, width: int, standardize: bool) -> None:
         super().__init__()
-        self.features = graph.num_features
-        self.weight = glorot(self.features or graph.num_nodes, width)
-        centre, spread = graph.cached(_statistics) if standardise and self.features else (None, None)
-        self.register_buffer("centre", None if centre is None else centre.clone())
-        self.register_buffer("spread", None if spread is None else spread.clone())
+        self.features, self.nodes = graph.num_features, graph.num_nodes
+        self.layer = InputLayer([[Input(_features, self.features or self.nodes, None, standardize)]], width)
 
-    def forward(self, graph: Graph, dropout: float = 0.0) -> Tensor:
-        """`dropout` acts on the features."""
-        (x, weight, _), *shift = self._terms(graph)
+    def adapt_to(self, context: Context) -> None:
+        """Takes the features' statistics, if it standardizes them."""
+        reader: Any = self.layer.readers[0]
+        reader.adapt(context)
+
+    def forward(self, batch: Batch, dropout: float = 0.0) -> Tensor:
+        """At every node. `dropout` acts on the features."""
+        (x, weight, _), *centring = self._terms(batch)
         if dropout and isinstance(x, Csr):
             return _DroppedProduct.apply(x, weight, dropout)
         x = activate(x, relu=False, dropout=dropout) if dropout and isinstance(x, Tensor) else x
-        return linear(x, weight, shift[0].right[0] if shift else None)
+        return product_sum([Term(x, weight), *centring])
 
-    def convolved(self, graph: Graph, matrix: Csr, bias: Tensor, once: bool) -> Tensor:
-        """matrix @ self(graph) + bias."""
-        return convolve(matrix, self._terms(graph), bias, once=once)
+    def convolved(self, batch: Batch, matrix: Csr, bias: Tensor) -> Tensor:
+        """matrix @ self(batch) + bias."""
+        return batch.shared(self, lambda: convolve(matrix, self._terms(batch), bias, once=batch.once))
 
-    def _terms(self, graph: Graph) -> list[Term]:
-        if graph.num_features != self.features:
-            raise InputError(
-                f"The graph has {graph.num_features} features, but the classifier {self.features}."
-            )
-        if not self.features and graph.num_nodes != len(self.weight):
-            raise InputError(
-                f"The graph has {graph.num_nodes} nodes, but the classifier embeds {len(self.weight)}."
-            )
-        weight = self.weight if self.spread is None else self.weight / self.spread[:, None]
-        term = Term(graph.cached(_one_hot) if graph.features is None else graph.features, weight)
-        return (
-            [term] if self.centre is None else [term, Term(graph.cached(_ones), -self.centre[None] @ weight)]
-        )
+    def _terms(self, batch: Batch) -> list[Term]:
+        features, nodes = batch.graph.num_features, batch.graph.num_nodes
+        if features != self.features:
+            raise InputError(f"The graph has {features} features, but the classifier {self.features}.")
+        if not features and nodes != self.nodes:
+            raise InputError(f"The graph has {nodes} nodes, but the classifier embeds {self.nodes}.")
+        return self.layer(batch.context)
 
 
-def _statistics(graph: Graph) -> tuple[Tensor | None, Tensor]:
-    """Dense columns get mean 0 and variance 1; sparse ones keep their zeros, and get a largest size of 1."""
-    x = graph.features
-    if isinstance(x, Csr):
-        centre, spread = None, torch.zeros(x.shape[1], device=x.device)
-        spread.scatter_reduce_(0, x.indices.long(), x.entry_values().abs(), "amax")
-    else:
-        assert x is not None
-        spread, centre = torch.std_mean(x, dim=0, correction=0)
-    return centre, spread.where(spread > 0, 1)
-
-
-def _one_hot(graph: Graph) -> Csr:
+def _features(context: Context) -> Tensor | Csr:
+    graph = context.graph
+    if graph.features is not None:
+        return graph.features
     nodes = torch.arange(graph.num_nodes + 1, device=graph.device)
     return Csr(nodes, nodes[:-1], graph.num_nodes)
-
-
-def _ones(graph: Graph) -> Tensor:
-    return torch.ones(graph.num_nodes, 1, device=graph.device)
 
 
 class _DroppedProduct(torch.autograd.Function):

@@ -1,19 +1,20 @@
-"""The networks. Each computes its last layer at a batch's rows alone, and shares what precedes any dropout."""
+"""The networks. Each computes its last layer at a batch's rows alone, and shares what precedes dropout."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn import BatchNorm1d, Identity, Module, ModuleList, Parameter, ParameterList
+from torch.nn import BatchNorm1d, Identity, LayerNorm, Module, ModuleList, Parameter, ParameterList
 from torch.nn.functional import elu
 
 from calkit.batch import Batch
-from calkit.classifiers.first_layer import FirstLayer, glorot
+from calkit.classifiers.first_layer import FirstLayer
 from calkit.classifiers.settings import Settings
 from calkit.context import Context
 from calkit.convolution import convolve
 from calkit.graph import Graph
-from calkit.nn.attention import GraphAttention, looped_adjacency
+from calkit.nn import GraphAttention, glorot, looped_adjacency
 from calkit.ops import Term, activate, linear
 from calkit.sparse import Csr
 
@@ -28,8 +29,8 @@ class Classifier(Module):
 
     def __init__(self, graph: Graph, widths: list[int], settings: Settings) -> None:
         super().__init__()
-        self.first = FirstLayer(graph, widths[0], settings.standardise)
-        self.weights = ParameterList(map(glorot, widths, widths[1:]))
+        self.first = FirstLayer(graph, widths[0], settings.standardize)
+        self.weights = ParameterList(glorot(m, n, fan_in=m, fan_out=n) for m, n in pairwise(widths))
         self.dropout = settings.dropout
 
     def forward(self, graph: Graph) -> Tensor:
@@ -57,7 +58,7 @@ class GCN(Classifier):
 
     def logits(self, batch: Batch) -> Tensor:
         matrix, (first_bias, *biases) = self.matrix(batch.graph), self.biases
-        states = batch.shared(self, lambda: self.first.convolved(batch.graph, matrix, first_bias, batch.once))
+        states = self.first.convolved(batch, matrix, first_bias)
         hops = [matrix] * (len(biases) - 1) + [batch.select(matrix)]
         for norm, hop, weight, bias in zip(self.norms, hops, self.weights, biases, strict=True):
             states = convolve(hop, [Term(activate(norm(states), dropout=self.rate), weight)], bias, once=True)
@@ -65,7 +66,7 @@ class GCN(Classifier):
 
 
 class GAT(Classifier):
-    """Eight attention heads, ELU and dropout, then one head that gives the logits (Velickovic et al. 2018)."""
+    """Eight attention heads, ELU and dropout, then one head for the logits (Velickovic et al. 2018)."""
 
     HEADS = 8
 
@@ -76,23 +77,26 @@ class GAT(Classifier):
 
     def logits(self, batch: Batch) -> Tensor:
         matrix = looped_adjacency(batch.graph)
-        states = elu(self.hidden(matrix, batch.shared(self, lambda: self.first(batch.graph))))
+        states = elu(self.hidden(matrix, batch.shared(self, lambda: self.first(batch))))
         states = linear(activate(states, relu=False, dropout=self.rate), self.weights[0])
         return self.last(batch.select(matrix), states, batch.rows)
 
 
 class GIN(Classifier):
-    """Twice a sum over a node and its neighbours, then a two-layer perceptron (Xu et al. 2019, GIN-0)."""
+    """Twice a sum over a node and its neighbours, then a two-layer perceptron (Xu et al. 2019, GIN-0).
+
+    The perceptrons normalise each node's state, since a hub's sum is far larger than a leaf's.
+    """
 
     def __init__(self, graph: Graph, classes: int, settings: Settings) -> None:
         widths = [settings.hidden] * 3 + [classes]
         super().__init__(graph, widths, settings)
         self.biases = ParameterList(map(torch.zeros, widths))
-        self.norms = ModuleList(BatchNorm1d(settings.hidden) for _ in range(2))
+        self.norms = ModuleList(LayerNorm(settings.hidden) for _ in range(2))
 
     def logits(self, batch: Batch) -> Tensor:
         matrix, weights, biases = looped_adjacency(batch.graph), self.weights, self.biases
-        states = batch.shared(self, lambda: self.first.convolved(batch.graph, matrix, biases[0], batch.once))
+        states = self.first.convolved(batch, matrix, biases[0])
         states = linear(activate(self.norms[0](states)), weights[0], biases[1])
         states = linear(batch.select(matrix) @ activate(states, dropout=self.rate), weights[1], biases[2])
         return linear(activate(self.norms[1](states)), weights[2], biases[3])
@@ -107,9 +111,7 @@ class ReleasedGAT(Classifier):
         self.bias = Parameter(torch.zeros(classes))
 
     def logits(self, batch: Batch) -> Tensor:
-        states = self.attention(
-            batch.select(batch.graph.adjacency), self.first(batch.graph, self.rate), batch.rows
-        )
+        states = self.attention(batch.select(batch.graph.adjacency), self.first(batch, self.rate), batch.rows)
         return linear(states, self.weights[0], self.bias)
 
 

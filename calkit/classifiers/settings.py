@@ -1,4 +1,4 @@
-"""The classifiers' sizes and schedules: the GETS paper's for its ten graphs, and one default for all others."""
+"""Sizes and schedules: the GETS paper's for its ten graphs, and one default for all others."""
 
 from dataclasses import dataclass, replace
 
@@ -11,16 +11,16 @@ CLASSIFIERS = ("gcn", "gat", "gin")
 class Settings:
     hidden: int = 64
     dropout: float = 0.5
-    weight_decay: float = 5e-4
+    weight_decay: float = 1e-4
     epochs: int = 200
     patience: int | None = 50
     layers: int = 2
     batch_norm: bool = False
     lr: float = 0.01
-    standardise: bool = False
+    standardize: bool = False
 
 
-_NARROW = Settings(hidden=16, patience=None)
+_NARROW = Settings(hidden=16, weight_decay=5e-4, patience=None)
 _WIDE = Settings(dropout=0.8, weight_decay=1e-3)
 _ARXIV = Settings(hidden=256, weight_decay=0.0, patience=None, batch_norm=True)
 _WIDE_GRAPHS = ("computers", "photo", "cs", "physics", "cora-full")
@@ -49,7 +49,7 @@ def settings_for(
     if featureless:
         # A node's embedding gets a gradient of about 1 / nodes, which any weight decay would drown.
         return Settings(weight_decay=0.0)
-    settings = _PAPER[paper_config].get(dataset or "", Settings(standardise=True))
+    settings = _PAPER[paper_config].get(dataset or "", Settings(standardize=protocol == "standard"))
     if protocol == "standard" and name != "gcn":
         return replace(settings, hidden=max(settings.hidden, 64), dropout=0.5)
     return settings

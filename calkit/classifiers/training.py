@@ -35,11 +35,11 @@ def fit_classifier(
     epochs: int | None = None,
     on_epoch: EpochCallback | None = None,
 ) -> Classifier:
-    """A trained "gcn", "gat" or "gin", with the weights of the best validation accuracy. `module(graph)` is logits.
+    """A "gcn", "gat" or "gin" with the weights of its best validation accuracy; `module(graph)` is logits.
 
     `dataset` selects the GETS paper's settings if it names one of its graphs. `protocol="paper"` trains the
-    released code's networks and keeps their last weights. `loss` is cross-entropy by default, `epochs` replaces
-    the limit, and `on_epoch(epoch, module)` is called in eval mode. Only the two sets' labels are read.
+    released code's networks and keeps their last weights. `loss` is cross-entropy by default, `epochs` is the
+    most to run, and `on_epoch(epoch, module)` is called in eval mode. Only the two sets' labels are read.
     """
     _require_sound(graph, classes, epochs)
     settings = settings_for(name, dataset, protocol, paper_config, graph.features is None)
@@ -47,19 +47,15 @@ def fit_classifier(
     limits = (epochs or settings.epochs, settings.patience, settings.lr, settings.weight_decay)
     schedule = Schedule(*limits, ties_improve=standard, restore=standard)
     with torch.inference_mode(False), seeded(seed, graph.device):
-        sets = {"train": train, "validation": validation}
-        nodes = {
-            part: checks.as_nodes(chosen, graph.num_nodes, part).to(graph.device)
-            for part, chosen in sets.items()
-        }
-        checks.require_disjoint(**nodes)
-        known = [
-            checks.as_labels(labels, rows, graph.num_nodes, classes).to(graph.device)
-            for rows in nodes.values()
-        ]
+        context, n = context_of(graph), graph.num_nodes
+        train = checks.as_nodes(train, n, "train").to(graph.device)
+        validation = checks.as_nodes(validation, n, "validation").to(graph.device)
+        checks.require_disjoint(train=train, validation=validation)
+        known = [checks.as_labels(labels, rows, n, classes).to(graph.device) for rows in (train, validation)]
         model = MODELS[protocol][name](graph, classes, settings).to(graph.device)
+        model.first.adapt_to(context)
         loss = CrossEntropyLoss() if loss is None else loss
-        _train(model, Batch.pair(context_of(graph), *nodes.values()), known, loss, schedule, on_epoch)
+        _train(model, Batch.pair(context, train, validation), known, loss, schedule, on_epoch)
     return model.requires_grad_(False)
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from calkit.graph import Graph
+from calkit.nn.stacked import glorot
 from calkit.ops import activate, edge_softmax, linear
 from calkit.sparse import Csr
 
@@ -20,21 +21,20 @@ def _looped(graph: Graph) -> Csr:
 
 
 class GraphAttention(Module):
-    """Each head averages its `width` columns of the neighbours' states, by softmax(leaky_relu(<a, h_i> + <b, h_j>)).
+    """Each head averages its own `width` columns of the neighbours' states h, and adds a bias.
 
-    The caller projects the states, so that one product can serve several layers stacked as more heads.
-    `dropout` drops attention weights in training.
+    The weights are softmax_j leaky_relu(<a, h_i> + <b, h_j>), and `dropout` acts on them. The caller projects
+    the states, so that one product can serve several layers, stacked as more heads.
     """
 
     def __init__(self, heads: int, width: int, dropout: float = 0.0) -> None:
         super().__init__()
-        bound = (6 / (width + 1)) ** 0.5
-        self.scorer = Parameter(torch.empty(heads, width, 2).uniform_(-bound, bound))  # a and b
+        self.scorer = glorot(heads, width, 2, fan_in=width, fan_out=1)  # a and b
         self.bias = Parameter(torch.zeros(heads * width))
         self.dropout = dropout
 
     def forward(self, matrix: Csr, states: Tensor, rows: Tensor | None = None) -> Tensor:
-        """`states` is [nodes, heads * width], and `matrix` is `graph.adjacency`, or its `rows` if they are given."""
+        """`states` is [nodes, heads * width]; `matrix` is the adjacency, or its `rows` if they are given."""
         heads = len(self.scorer)
         own_head = torch.eye(heads, dtype=states.dtype, device=states.device)[:, None, None]
         scorer = (self.scorer[..., None] * own_head).view(-1, 2 * heads)

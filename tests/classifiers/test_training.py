@@ -1,0 +1,107 @@
+from statistics import mean
+
+import pytest
+import torch
+from twins import DEVICES
+
+import calkit
+from calkit.classifiers import CLASSIFIERS, fit_classifier, train_classifier
+from calkit.data import load_dataset, random_split
+
+
+def fit(toy, name="gcn", **changes):
+    arguments = {"graph": toy.graph, "labels": toy.labels, "classes": 4, "epochs": 40}
+    return fit_classifier(name, **arguments | {"train": toy.train, "validation": toy.calibration} | changes)
+
+
+def accuracy(logits, toy, nodes):
+    return (logits.argmax(1).cpu() == toy.labels)[nodes].float().mean().item()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("protocol", ["standard", "paper"])
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_it_learns_and_repeats_without_the_test_labels(toy, name, protocol, device):
+    graph, state = toy.graph.to(device), torch.get_rng_state()
+    logits = fit(toy, name, graph=graph, protocol=protocol)(graph)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert accuracy(logits, toy, toy.test) > 0.8
+    hidden = toy.labels.index_fill(0, toy.test, -1)
+    assert torch.equal(fit(toy, name, graph=graph, protocol=protocol, labels=hidden)(graph), logits)
+    assert not torch.equal(fit(toy, name, graph=graph, protocol=protocol, seed=1)(graph), logits)
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_it_learns_from_the_edges_alone(toy, name):
+    graph = toy.graph.with_features(None)
+    assert accuracy(fit(toy, name, graph=graph)(graph), toy, toy.test) > 0.55
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_both_back_ends_train_alike(toy, name):
+    with calkit.use_backend("portable"):
+        expected = fit(toy, name, epochs=5)(toy.graph)
+    torch.testing.assert_close(fit(toy, name, epochs=5)(toy.graph), expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("protocol", ["standard", "paper"])
+def test_the_standard_protocol_keeps_the_best_weights_and_the_paper_s_the_last(toy, protocol):
+    seen = {}
+    toy.labels[toy.calibration] = (toy.labels[toy.calibration] + 1) % 4
+    options = {"protocol": protocol, "on_epoch": lambda epoch, model: seen.update({epoch: model(toy.graph)})}
+    logits = fit(toy, **options)(toy.graph)
+    best = max(reversed(seen), key=lambda epoch: accuracy(seen[epoch], toy, toy.calibration))
+    assert list(seen) == list(range(40)) and best < 39
+    assert torch.equal(logits, seen[best if protocol == "standard" else 39])
+    assert torch.equal(logits, fit(toy, protocol=protocol)(toy.graph))
+
+
+def test_the_units_of_features_do_not_matter(toy):
+    rescaled = toy.graph.with_features(toy.features * torch.logspace(-3, 6, 10) + torch.logspace(-2, 7, 10))
+    expected = fit(toy, epochs=10)(toy.graph)
+    torch.testing.assert_close(fit(toy, graph=rescaled, epochs=10)(rescaled), expected, rtol=0, atol=1e-2)
+
+
+def test_the_given_loss_is_what_is_trained(toy):
+    smoothed = fit(toy, loss=torch.nn.CrossEntropyLoss(label_smoothing=0.6))(toy.graph)
+    assert smoothed.softmax(1).amax(1).mean() < fit(toy)(toy.graph).softmax(1).amax(1).mean() - 0.1
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"name": "gnc"}, "no classifier 'gnc'"),
+        ({"protocol": "released"}, "no protocol"),
+        ({"paper_config": "ours"}, "no paper_config"),
+        ({"graph": None}, "calkit.Graph"),
+        ({"classes": 1}, "classes must be"),
+        ({"classes": 3}, "the label 3"),
+        ({"epochs": 0}, "epochs must be"),
+        ({"validation": torch.arange(50, 70)}, "train and validation"),
+        ({"loss": lambda logits, labels: logits.sum() * torch.nan}, "diverged"),
+    ],
+)
+def test_bad_input_is_named(toy, changes, message):
+    with pytest.raises(calkit.InputError, match=message):
+        fit(toy, **changes)
+
+
+def test_a_graph_that_does_not_fit_the_weights_is_refused(toy):
+    with pytest.raises(calkit.InputError, match="5 features, but the classifier 10"):
+        fit(toy, epochs=1)(toy.graph.with_features(toy.features[:, :5]))
+    with pytest.raises(calkit.InputError, match="301 nodes, but the classifier embeds 300"):
+        fit(toy, epochs=1, graph=toy.graph.with_features(None))(calkit.Graph(toy.edge_index, 301))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "least"), [("gcn", 0.81), ("gat", 0.83), ("gin", 0.78)])
+def test_accuracy_on_cora(data_dir, name, least):
+    cora = load_dataset(data_dir / "cora.npz")
+    runs = []
+    for seed in range(3):
+        train, validation, test = random_split(cora.labels, seed)
+        options = {"train": train, "validation": validation, "dataset": "cora", "seed": seed}
+        logits = train_classifier(name, cora.graph, cora.labels, 7, **options)
+        runs.append(calkit.evaluate(cora.labels, logits=logits, nodes=test))
+    assert mean(run["accuracy"] for run in runs) > least
+    assert name != "gcn" or 0.19 < mean(run["ece"] for run in runs) < 0.26
