@@ -1,6 +1,8 @@
 """Assembles the commands, and turns bad input into one message and exit status 2."""
 
+import atexit
 import functools
+import gc
 import importlib.util
 import sys
 import warnings
@@ -29,6 +31,8 @@ for _name in ("run", "fit", "apply", "evaluate", "plugins", "check", "doctor"):
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # Collecting torch's objects at exit would take a quarter of a second.
+    atexit.register(gc.freeze)
     show_once = functools.cache(lambda text: print(f"Warning: {text}", file=sys.stderr))
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: show_once(str(message))
