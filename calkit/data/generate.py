@@ -14,7 +14,7 @@ from calkit.errors import InputError
 from calkit.graph import Graph
 
 GENERATED: dict[str, dict[str, Any]] = {
-    "generated": {"nodes": 4_000, "edges": 32_000, "features": 64, "classes": 6},
+    "generated": {"nodes": 10_000, "edges": 60_000, "features": 32, "classes": 6, "noise": 0.03},
     "generated-arxiv": {"nodes": 169_343, "edges": 2_315_598, "features": 128, "classes": 40, "noise": 0.22},
     "generated-reddit": {
         "nodes": 232_965,

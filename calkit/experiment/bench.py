@@ -1,19 +1,19 @@
 """Performs the jobs of one dataset, in whichever process it is sent to."""
 
-import traceback
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
-from calkit.errors import InputError
+from calkit.discovery import describe_error
+from calkit.experiment.cell import calibrate
 from calkit.experiment.config import Config
 from calkit.experiment.plan import Method, Training
 from calkit.experiment.provenance import TracingRegistry
 from calkit.experiment.run import Logits, Run
 from calkit.experiment.sources import Source
 from calkit.experiment.store import Record
-from calkit.ops.backend import resolve_device, use_backend
+from calkit.experiment.training import train
+from calkit.ops.backend import use_backend
 
 
 @dataclass
@@ -52,24 +52,14 @@ class Bench:
                 with use_backend(self.config.backend):
                     record, logits = self._compute(job)
             except (Exception, SystemExit) as error:
-                return Outcome(job.key, error=describe(error))
+                return Outcome(job.key, error=describe_error(error))
             notes = list(dict.fromkeys(str(warning.message) for warning in caught))
             return Outcome(job.key, record | {"plugins": self.registry.trace(), "warnings": notes}, logits)
 
     def _compute(self, job: Job) -> tuple[Record, Logits | None]:
         run = self._latest
         if run is None or run.number != job.training.run:
-            device = resolve_device(self.config.device)
-            run = self._latest = Run(self.config, self.registry, self.source, device, job.training.run)
+            run = self._latest = Run(self.config, self.registry, self.source, job.training.run)
         if job.method is None or job.logits is None:
-            return run.train(job.training)
-        return run.calibrate(job.method, job.logits), None
-
-
-def describe(error: BaseException) -> str:
-    """The error in one line, with the place where it was raised unless it is about the input."""
-    if isinstance(error, InputError):
-        return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{place}"
+            return train(run, job.training)
+        return calibrate(run, job.method, job.logits), None

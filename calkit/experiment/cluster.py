@@ -13,8 +13,9 @@ from typing import Any
 
 import msgspec
 
+from calkit.discovery import describe_error
 from calkit.errors import InputError
-from calkit.experiment.bench import Bench, Job, Outcome, describe
+from calkit.experiment.bench import Bench, Job, Outcome
 from calkit.experiment.digest import code_digest
 from calkit.experiment.workers import Workers
 
@@ -33,19 +34,21 @@ class Shipment:
 
     packed: Bench
     sources: dict[str, bytes]
-    code: tuple[str, dict[str, str]]
+    code: str
+    digests: dict[str, str]
 
     @classmethod
     def of(cls, bench: Bench) -> "Shipment":
         registry = bench.registry
         plugins = [name for name in bench.config.plugins if name.startswith("no:")] + registry.own_modules
         packed = Bench(msgspec.structs.replace(bench.config, plugins=plugins), bench.source)
-        return cls(packed, registry.local_sources, (code_digest(), registry.digests))
+        digests = {name: value for name, value in registry.digests.items() if name not in registry.registered}
+        return cls(packed, registry.local_sources, code_digest(), digests)
 
     @cached_property
     def bench(self) -> Bench:
         _install(self.sources, Path(tempfile.mkdtemp(dir=distributed.get_worker().local_directory)))
-        if (code_digest(), self.packed.registry.digests) != self.code:
+        if code_digest() != self.code or not self.digests.items() <= self.packed.registry.digests.items():
             raise InputError(
                 "A Dask worker does not have the same version of calkit and its installed plugins."
             )
@@ -95,4 +98,4 @@ def _outcomes(client: Any, shipment: Any, jobs: Iterable[Job]) -> Iterator[Outco
         try:
             yield future.result()
         except distributed.KilledWorker as error:
-            yield Outcome(keys[future.key], error=describe(error))
+            yield Outcome(keys[future.key], error=describe_error(error))

@@ -4,8 +4,9 @@ import itertools
 import warnings
 from typing import Any, NamedTuple
 
+from calkit.base import Calibrator
 from calkit.classifiers import CLASSIFIERS
-from calkit.data import Dataset
+from calkit.data import Dataset, Split
 from calkit.errors import CalibrationWarning, InputError, suggest
 from calkit.experiment.config import Config
 from calkit.experiment.sources import Source
@@ -55,17 +56,27 @@ def check_names(config: Config, registry: Registry) -> None:
                 f"{flag} applies to none of the calibrators. Add one that takes it, such as -c gets."
             )
     for method in methods:
-        registry.calibrator(method.spec, **method.options)
+        _trial_model(registry, method)
+
+
+def _trial_model(registry: Registry, method: Method) -> Calibrator | None:
+    """None if the plugin's own code fails, which is left to cost its cells and no others."""
+    try:
+        return registry.calibrator(method.spec, **method.options)
+    except InputError:
+        raise
+    except Exception:
+        return None
 
 
 def plan_methods(config: Config, registry: Registry, source: Source) -> list[Method]:
     """The baseline, then the calibrators, each of which is known to suit the data."""
     on_nodes = source.task == "node" and source.data.graph is not None
-    methods = _methods(
-        config, registry, DEFAULT_CALIBRATORS if on_nodes else DEFAULT_WITHOUT_GRAPH, _preset(config, source)
-    )
+    defaults = DEFAULT_CALIBRATORS if on_nodes else DEFAULT_WITHOUT_GRAPH
+    methods = _methods(config, registry, defaults, _preset(config, source))
     for method in methods:
-        model = registry.calibrator(method.spec, **method.options)
+        if (model := _trial_model(registry, method)) is None:
+            continue
         model.require_task(source.task)
         if model.needs_graph and source.data.graph is None:
             raise InputError(
@@ -91,10 +102,8 @@ def _methods(config: Config, registry: Registry, defaults: list[str], preset: st
         entry = registry.entry("calibrator", name)
         options: dict[str, Any] = {}
         if config.experts and "experts" in entry.options:
-            options["experts"] = [
-                *registry.prepare("calibrator", spec)[1].get("experts", ()),
-                *config.experts,
-            ]
+            own = registry.prepare("calibrator", spec)[1].get("experts", ())
+            options["experts"] = [*own, *config.experts]
         if config.gate and "gate" in entry.options and "gate" not in typed:
             options["gate"] = config.gate
         if preset in getattr(entry.factory, "presets", ()) and "preset" not in typed:
@@ -114,16 +123,11 @@ def plan_trainings(config: Config, source: Source) -> list[Training]:
         fixed = _same_split_again(config, source, split)
         return [Training(GIVEN, GIVEN, run) for run in range(config.runs or (1 if fixed else DEFAULT_RUNS))]
     _require_trainable(config, source)
-    classifiers, losses = (
-        dict.fromkeys(config.classifiers or ["gcn"]),
-        dict.fromkeys(config.losses or ["nll"]),
-    )
-    return [
-        Training(*job) for job in itertools.product(classifiers, losses, range(config.runs or DEFAULT_RUNS))
-    ]
+    axes = config.classifiers or ["gcn"], config.losses or ["nll"], range(config.runs or DEFAULT_RUNS)
+    return [Training(*job) for job in dict.fromkeys(itertools.product(*axes))]
 
 
-def _same_split_again(config: Config, source: Source, first: Any) -> bool:
+def _same_split_again(config: Config, source: Source, first: Split) -> bool:
     second = source.split(config, 1)
     return second is not None and second.calibration.equal(first.calibration)
 
@@ -132,6 +136,10 @@ def _require_trainable(config: Config, source: Source) -> None:
     if source.task != "multilabel" and source.data.classes < 2:
         raise InputError(f"{source.name} has only one class; calibration needs at least two.")
     if isinstance(source.data, Dataset):
+        if source.task == "multilabel":
+            raise InputError(
+                "calkit's node classifiers give one class per node. With --multilabel, pass --logits."
+            )
         return
     from calkit.classifiers.pooled import POOLED_CLASSIFIERS
 

@@ -1,12 +1,14 @@
 """Which plugins a job used, and what their source was then."""
 
 import ast
+import importlib.util
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from calkit.catalog import REGISTERED
 from calkit.entries import Entry
 from calkit.experiment.digest import digest
 from calkit.experiment.store import Record
@@ -19,18 +21,19 @@ class TracingRegistry(Registry):
     def __init__(self, plugins: Iterable[Any] = ()) -> None:
         super().__init__(plugins)
         self.used: set[str] = set()
-        self.own_modules = [
-            plugin.hooks.__name__ for plugin in self.plugins if plugin.file and not plugin.entry_point
-        ]
+        own = [plugin for plugin in self.plugins if plugin.file and not plugin.entry_point]
+        self.own_modules = [plugin.hooks.__name__ for plugin in own if plugin in self.requested]
         # Read now: a file that is edited during the run is not what the run executes.
         self.described = self.provenance()
-        self.local_sources: dict[str, bytes] = {}
-        by_origin = {}
-        for plugin, described in zip(self.plugins, self.described, strict=True):
-            sources = {} if plugin.entry_point or not plugin.file else _local_sources(plugin.hooks)
-            self.local_sources |= sources
-            by_origin[plugin.name] = digest(described["digest"], sources)
-        self.digests = {f"{entry.kind} {entry.name}": by_origin[entry.origin] for entry in self.entries()}
+        sources = {plugin.name: _local_sources(plugin.hooks.__name__) for plugin in own}
+        self.local_sources = {name: text for files in sources.values() for name, text in files.items()}
+        hashes = {
+            each["name"]: digest(each["digest"], sources.get(str(each["name"]))) for each in self.described
+        }
+        origins = {f"{entry.kind} {entry.name}": entry.origin for entry in self.entries()}
+        self.digests = {name: hashes[origin] for name, origin in origins.items()}
+        in_memory = {plugin.name for plugin in REGISTERED}
+        self.registered = {name for name, origin in origins.items() if origin in in_memory}
 
     def entry(self, kind: str, name: str) -> Entry:
         entry = super().entry(kind, name)
@@ -44,10 +47,10 @@ class TracingRegistry(Registry):
         return all(self.digests.get(name) == source for name, source in record["plugins"].items())
 
 
-def _local_sources(plugin: Any) -> dict[str, bytes]:
+def _local_sources(module: str) -> dict[str, bytes]:
     """The plugin's files and those that it imports, unless they are installed, by their importable paths."""
     sources: dict[str, bytes] = {}
-    waiting = [plugin.__name__]
+    waiting = [module]
     while waiting:
         for name, file in _files_of(waiting.pop().partition(".")[0]).items():
             if name not in sources:
@@ -66,14 +69,17 @@ def _imports(source: bytes) -> Iterator[str]:
 
 
 def _files_of(top: str) -> dict[str, Path]:
-    module = sys.modules.get(top)
     if top in sys.stdlib_module_names or top in ("calkit", "calkit_plugins", "__main__"):
         return {}
-    folders = [Path(folder) for folder in getattr(module, "__path__", ()) if not _is_installed(folder)]
-    files = {
-        f"{top}/{file.relative_to(root).as_posix()}": file for root in folders for file in root.rglob("*.py")
-    }
-    file = getattr(module, "__file__", None) or ""
+    # What a plugin imports inside a function is not loaded yet.
+    spec = (
+        getattr(sys.modules[top], "__spec__", None) if top in sys.modules else importlib.util.find_spec(top)
+    )
+    folders = [
+        Path(f) for f in getattr(spec, "submodule_search_locations", None) or () if not _is_installed(f)
+    ]
+    files = {f"{top}/{file.relative_to(root)}": file for root in folders for file in root.rglob("*.py")}
+    file = getattr(spec, "origin", None) or getattr(sys.modules.get(top), "__file__", None) or ""
     return files or ({f"{top}.py": Path(file)} if file.endswith(".py") and not _is_installed(file) else {})
 
 

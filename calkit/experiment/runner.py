@@ -43,6 +43,7 @@ def run_experiment(
     config = make_config(msgspec.to_builtins(config))
     registry = TracingRegistry(config.plugins)
     check_names(config, registry)
+    _require_shareable(registry, jobs, scheduler)
     with use_backend(config.backend):
         backend = backend_name(resolve_device(config.device))
     with tempfile.TemporaryDirectory(prefix="calkit-") if out is None else nullcontext(out) as folder:
@@ -55,6 +56,16 @@ def run_experiment(
         write_json(Path(folder, "results.json"), results)
     _repeat_warnings(results["rows"])
     return results
+
+
+def _require_shareable(registry: TracingRegistry, jobs: int, scheduler: str | None) -> None:
+    if jobs < 1 or (jobs > 1 and scheduler):
+        raise InputError("Pass either --jobs, which must be at least 1, or --scheduler.")
+    if (jobs > 1 or scheduler) and (names := sorted(registry.used & registry.registered)):
+        raise InputError(
+            f"The {names[0]} was added with calkit.register, so other processes do not have it. "
+            "Put it in a file, and name that in `plugins`."
+        )
 
 
 def _plan(config: Config, registry: TracingRegistry, store: Store, backend: str) -> list[Sweep]:

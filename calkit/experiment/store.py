@@ -1,11 +1,11 @@
 """Finished work on disk: a JSON record for each cell and training, and the trained logits."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import safetensors.torch
 from torch import Tensor
 
@@ -16,7 +16,7 @@ Record = dict[str, Any]
 
 def write_json(path: Path, content: Any) -> None:
     with atomic_path(path) as draft:
-        draft.write_text(json.dumps(content, allow_nan=False), encoding="utf-8")
+        draft.write_bytes(msgspec.json.encode(content))
 
 
 @dataclass
@@ -28,9 +28,9 @@ class Store:
 
     def record(self, key: str) -> Record | None:
         try:
-            record = json.loads((self.folder / f"{key}.json").read_bytes())
+            record = msgspec.json.decode((self.folder / f"{key}.json").read_bytes())
             return record if self.is_current(record) else None
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, msgspec.DecodeError, KeyError, TypeError):
             return None
 
     def logits(self, key: str) -> dict[str, Tensor] | None:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 
-from calkit.errors import InputError
 from calkit.experiment.bench import Bench, Job, Outcome
 
 Workers = Callable[[Iterable[Job]], Iterator[Outcome]]
@@ -18,8 +17,6 @@ Workers = Callable[[Iterable[Job]], Iterator[Outcome]]
 def open_workers(bench: Bench, jobs: int, scheduler: str | None) -> AbstractContextManager[Workers]:
     if scheduler is None:
         return nullcontext(partial(map, bench.perform)) if jobs == 1 else _processes(bench, jobs)
-    if jobs != 1:
-        raise InputError("Pass either --jobs or --scheduler.")
     from calkit.experiment.cluster import open_cluster
 
     return open_cluster(bench, scheduler)

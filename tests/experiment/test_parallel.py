@@ -10,7 +10,8 @@ def assert_same_scores(result, expected):
     assert result.results["failures"] == expected.results["failures"] and len(result.results["failures"]) == 2
     assert len(result.rows) == 8
     for row, other in zip(result.rows, expected.rows, strict=True):
-        keys = ("calibrator", "run", "nll", "ece", "accuracy")
+        assert row["calibrator"] == other["calibrator"]
+        keys = ("run", "nll", "ece", "accuracy")
         assert [row[key] for key in keys] == pytest.approx([other[key] for key in keys], rel=1e-4)
 
 

@@ -106,10 +106,8 @@ def test_ctrl_c_stops_the_run_and_the_next_one_resumes(run_toy, write_plugin, tm
     assert "fixed" in done and "training" not in done
 
 
-def test_a_local_module_that_a_plugin_imports_counts(run_toy, write_plugin, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    plugin = write_plugin(factor="FACTOR")
-    plugin.write_text("from tuning import FACTOR\n" + plugin.read_text())
+def test_a_local_module_that_a_plugin_imports_counts(run_toy, write_plugin, tmp_path):
+    plugin = write_plugin(solve="from tuning import FACTOR")
     for factor, done in (2, ["training", "uncalibrated", "fixed"]), (2, []), (3, ["fixed"]):
         (tmp_path / "tuning.py").write_text(f"FACTOR = {factor}")
         assert run_toy("-p", plugin, "-c", "fixed").done == done

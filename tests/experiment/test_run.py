@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from sklearn.metrics import log_loss
 
 import calkit
+from calkit.catalog import REGISTERED
 from calkit.experiment import Config, run_experiment
 
 GETS = "gets:max_epochs=3"
@@ -199,3 +200,26 @@ def test_with_no_arguments_it_runs_on_a_generated_graph(cli, tmp_path, monkeypat
         nll["gets"] < nll["uncalibrated"]
         and "<img" in (tmp_path / "calkit-results" / "report.html").read_text()
     )
+
+
+def test_a_plugin_that_cannot_be_made_costs_only_its_own_cells(run_toy, write_plugin):
+    plugin = write_plugin(solve="pass\n\n    def validate(self):\n        raise KeyError('tea')")
+    result = run_toy("-p", plugin, "-c", "fixed", "-c", "ts")
+    assert result.status == 1 and result.done[-2:] == ["fixed failed", "ts"]
+
+
+def test_a_plugin_that_overwrites_the_logits_spoils_no_other_cell(run_toy, write_plugin):
+    plugin = write_plugin(solve="problem.context.logits.neg_()")
+    rows = run_toy("-p", plugin, "-c", "fixed", "-c", "ts").rows
+    assert rows[2]["accuracy"] == rows[0]["accuracy"] > 0.5
+
+
+def test_a_registered_calibrator_runs_in_this_process_only(write_graph, write_plugin):
+    config = Config(datasets=[str(write_graph())], calibrators=["fixed"], runs=1, epochs=5)
+    try:
+        calkit.register(write_plugin())
+        assert run_experiment(config)["rows"][1]["calibrator"] == "fixed"
+        with pytest.raises(calkit.InputError, match="other processes"):
+            run_experiment(config, jobs=2)
+    finally:
+        REGISTERED.pop()

@@ -1,0 +1,66 @@
+"""Fits one calibrator to a run's logits, and scores it on each test set."""
+
+from typing import Any
+
+from torch import Tensor
+
+from calkit.base import Calibrator
+from calkit.experiment.cost import measured
+from calkit.experiment.plan import Method
+from calkit.experiment.run import Logits, Run, Test
+from calkit.experiment.store import Record
+from calkit.metrics import evaluate
+from calkit.ops.backend import backend_name
+from calkit.options import parse_spec
+from calkit.report.digest import diagnostics
+from calkit.report.summary import NO_SHIFT, UNCALIBRATED
+
+
+def calibrate(run: Run, method: Method, logits: Logits) -> Record:
+    # Copies, so that a plugin that writes to its input cannot spoil the other cells.
+    logits = {shift: table.to(run.device, copy=True) for shift, table in logits.items()}
+    baseline = method.spec == UNCALIBRATED
+    model, cost = (None, {"fit_seconds": 0.0}) if baseline else _fit(run, method, logits[NO_SHIFT])
+    rows = []
+    for shift, test in run.tests.items():
+        before = logits.get(shift, logits[NO_SHIFT])
+        after = before if model is None else _apply(run, model, test, before)
+        mixture = _mixture(model, test, before) if model and shift == NO_SHIFT else {}
+        scores = _score(test, before, after, run.multilabel, mixture)
+        rows.append({"shift": shift, **scores, **cost, "backend": backend_name(run.device)})
+    return {"rows": rows}
+
+
+def _fit(run: Run, method: Method, logits: Tensor) -> tuple[Calibrator, dict[str, float]]:
+    seed = {} if "seed" in parse_spec(method.spec)[1] else {"seed": run.seed}
+    model = run.registry.calibrator(method.spec, **method.options, **seed)
+    graph, (train, calibration, _) = run.tests[NO_SHIFT].graph, run.split
+    nodes = {"calibration": calibration, "train": train if len(train) else None}
+    with measured(run.device) as cost:
+        model.fit(graph, logits, run.known, multilabel=run.multilabel, **nodes)
+    return model, cost | {"epochs": model.epochs}
+
+
+def _apply(run: Run, model: Calibrator, test: Test, logits: Tensor) -> Tensor:
+    if test.graph is None or test.data is run.data:
+        return model.predict_logits(test.graph, logits)
+    # A damaged graph has the same nodes, which the calibrator cannot know.
+    return model.predict_logits(test.graph, logits, train=run.split.train, known=run.known)
+
+
+def _mixture(model: Calibrator, test: Test, logits: Tensor) -> dict[str, Any]:
+    if not model.expert_names:
+        return {}
+    details = model.details(test.graph, logits)
+    return {"details": details, "history": model.history, "expert_names": model.expert_names}
+
+
+def _score(test: Test, before: Tensor, after: Tensor, multilabel: bool, mixture: dict[str, Any]) -> Record:
+    labels, items = test.data.labels, test.items
+    scores = evaluate(labels, logits=after, nodes=items, graph=test.graph, multilabel=multilabel)
+    probs = after.sigmoid() if multilabel else after.softmax(1)
+    old, new = (table[items] > 0 if multilabel else table[items].argmax(1) for table in (before, after))
+    return scores | {
+        "changed": (old != new).double().mean().item(),
+        "diagnostics": diagnostics(probs, labels, items, test.graph, multilabel=multilabel, **mixture),
+    }

@@ -1,0 +1,71 @@
+"""Trains a run's classifier."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from calkit.classifiers import fit_classifier
+from calkit.data import Dataset
+from calkit.experiment.cost import measured
+from calkit.experiment.plan import Training
+from calkit.experiment.run import Logits, Run
+from calkit.experiment.store import Record
+from calkit.metrics import evaluate
+from calkit.report.summary import NO_SHIFT
+
+CURVE_STEP, CURVE_SCORES = 5, ("accuracy", "map", "nll", "ece")
+
+
+@dataclass
+class LearningCurves:
+    """An `on_epoch` callback that records test scores. They are only drawn: nothing is chosen by them."""
+
+    run: Run
+    curves: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @torch.no_grad()
+    def __call__(self, epoch: int, module: Module) -> None:
+        if epoch and (epoch + 1) % CURVE_STEP:
+            return
+        for shift, test in self.run.tests.items():
+            logits = module(test.graph)[test.items] if test.graph else module(test.data, test.items)
+            labels = test.data.labels[test.items]
+            scores = evaluate(labels, logits=logits, multilabel=self.run.multilabel, metrics=CURVE_SCORES)
+            curve = self.curves.setdefault(shift, {"shift": shift})
+            for key, value in {"epoch": epoch + 1, **scores}.items():
+                curve.setdefault(key, []).append(value)
+
+
+def train(run: Run, training: Training) -> tuple[Record, Logits]:
+    watcher = LearningCurves(run)
+    with measured(run.device) as cost:
+        module = _fit(run, training, watcher if run.config.shifts else None)
+    logits = {
+        shift: module(test.graph or test.data).detach().cpu().contiguous()
+        for shift, test in run.tests.items()
+        if shift == NO_SHIFT or test.data is not run.data
+    }
+    return {"train_seconds": cost["fit_seconds"], "curves": list(watcher.curves.values())}, logits
+
+
+def _fit(run: Run, training: Training, on_epoch: LearningCurves | None) -> Module:
+    config, data, split = run.config, run.data, run.split
+    preset = "paper/maxent" if config.protocol == "paper" else None
+    loss = run.registry.loss_for(training.loss, run.known[split.train], data.classes, run.multilabel, preset)
+    options: dict[str, Any] = {
+        "train": split.train,
+        "validation": split.calibration,
+        "loss": loss.to(run.device),
+        "seed": run.seed,
+        "protocol": config.protocol,
+        "epochs": config.epochs,
+        "on_epoch": on_epoch,
+    }
+    if not isinstance(data, Dataset):
+        from calkit.classifiers.pooled import fit_pooled
+
+        return fit_pooled(training.classifier, data, **options)
+    options |= {"dataset": data.name, "paper_config": config.paper_config}
+    return fit_classifier(training.classifier, data.graph, run.known, data.classes, **options)
