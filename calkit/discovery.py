@@ -19,8 +19,6 @@ import xxhash
 from calkit.errors import InputError, PluginError
 from calkit.hooks import HOOKS, Factories, hookimpl
 
-_FROM_FILE = "calkit_plugin_"
-
 
 @dataclass(frozen=True, eq=False)
 class Plugin:
@@ -41,13 +39,19 @@ class Plugin:
         """What `load_plugin` takes to load it again, in any working directory."""
         if not self.file:
             return self.hooks
-        return self.file if self.hooks.__name__.startswith(_FROM_FILE) else self.hooks.__name__
+        return self.file if hasattr(self.hooks, "__digest__") else self.hooks.__name__
 
     def is_same_as(self, other: "Plugin") -> bool:
         """A source file and its installed copy are one plugin."""
         if self.hooks is other.hooks or not (self.file and other.file):
             return self.hooks is other.hooks
-        return _stem(self.file) == _stem(other.file) and _digest([self.file]) == _digest([other.file])
+        return _stem(self.file) == _stem(other.file) and self._content(self.file) == other._content(
+            other.file
+        )
+
+    def _content(self, file: Path) -> str:
+        """A hash of the file. If calkit ran it, that is of what was run, which the file may no longer be."""
+        return getattr(self.hooks, "__digest__", None) or _digest([file])
 
     def describe(self) -> dict[str, str | None]:
         """`digest` is a hash of the plugin's file or, if it is in a package, of that whole package.
@@ -55,10 +59,14 @@ class Plugin:
         Nothing shows that a plugin without a file is unchanged, so its digest is new every time.
         """
         distribution = self.entry_point.dist if self.entry_point else None
+        digest = uuid.uuid4().hex
+        if self.file:
+            files = _package_files(self.hooks)
+            digest = _digest(files) if files else self._content(self.file)
         return {
             "name": self.name,
             "package": f"{distribution.name} {distribution.version}" if distribution else None,
-            "digest": _digest(_package_files(self.hooks) or [self.file]) if self.file else uuid.uuid4().hex,
+            "digest": digest,
         }
 
 
@@ -153,13 +161,15 @@ def _run_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise PluginError(f"There is no plugin file {path}.")
     # The content is part of the name, so an edited file is run anew and an unchanged one only once.
-    name = f"{_FROM_FILE}{_digest([path])}_{path.stem.replace('.', '_')}"
+    digest = _digest([path])
+    name = f"calkit_plugin_{digest}_{path.stem.replace('.', '_')}"
+    is_new = name not in sys.modules
     module = sys.modules.setdefault(name, ModuleType(name))
-    is_new, module.__file__ = not hasattr(module, "__file__"), str(path.resolve())
+    vars(module).update(__file__=str(path.resolve()), __digest__=digest)
     if is_new:
         _make_importable(path.resolve().parent)
         try:
-            exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
+            exec(compile(path.read_bytes(), path.resolve(), "exec"), vars(module))
         except BaseException:
             del sys.modules[name]
             raise

@@ -77,7 +77,13 @@ class Registry(Catalog):
         return self.create("loss", spec, given=options)
 
     def loss_for(
-        self, spec: str, labels: Tensor, classes: int, multilabel: bool = False, preset: str | None = None
+        self,
+        spec: str,
+        labels: Tensor,
+        classes: int,
+        multilabel: bool = False,
+        preset: str | None = None,
+        **options: Any,
     ) -> Module:
         """A loss for `labels`, which is given their `prior`, `multilabel` and `preset` if it takes them."""
         entry = self.prepare("loss", spec)[0]
@@ -92,4 +98,4 @@ class Registry(Catalog):
                 (labels > 0).sum(0) if multilabel else torch.bincount(labels[labels >= 0], minlength=classes)
             )
             offered["prior"] = counts / known
-        return self.create("loss", spec, offered=offered).to(labels.device)
+        return self.create("loss", spec, offered=offered, given=options).to(labels.device)

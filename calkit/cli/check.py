@@ -1,0 +1,55 @@
+"""`calkit check`: whether plugins keep their contracts."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from calkit.cli.options import Plugins
+from calkit.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from calkit.registry import Registry
+
+
+def check(
+    specs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[SPEC]...", help="Check just these, with their options.", show_default=False),
+    ] = None,
+    plugin: Plugins = None,
+) -> None:
+    """Check the experts, gates, calibrators and losses of the given plugins, or else all."""
+    from calkit.registry import Registry
+    from calkit.testing.checking import RULES, check
+    from calkit.testing.rules import ConformanceError
+
+    registry = Registry(plugin or ())
+    failed = [] if specs or registry.requested else list(registry.failures.values())
+    for kind, spec in _named(registry, specs) if specs else _supplied(registry):
+        try:
+            check(registry, kind, spec)
+            print(f"ok      {kind} {spec} ({len(RULES[kind])} rules)", flush=True)
+        except ConformanceError as error:
+            print(f"FAILED  {kind} {spec}", flush=True)
+            failed += map(str, error.failures)
+    if failed:
+        print("", *failed, sep="\n")
+        raise typer.Exit(1)
+
+
+def _supplied(registry: "Registry") -> list[tuple[str, str]]:
+    origins = {plugin.name for plugin in registry.requested or registry.plugins}
+    return [(entry.kind, entry.name) for entry in registry.entries() if entry.origin in origins]
+
+
+def _named(registry: "Registry", specs: list[str]) -> list[tuple[str, str]]:
+    from calkit.options import parse_spec
+
+    chosen = []
+    for spec in specs:
+        name, names = parse_spec(spec)[0], [entry.name for entry in registry.entries()]
+        if name not in names:
+            hint = suggest(name, names) or " To check a file or a module, pass it with -p."
+            raise InputError(registry.failures.get(name, f"Nothing is registered as {name!r}.{hint}"))
+        chosen += [(entry.kind, spec) for entry in registry.entries() if entry.name == name]
+    return chosen

@@ -1,0 +1,1 @@
+from registered import clean_process, install, write  # noqa: F401
