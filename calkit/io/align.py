@@ -25,9 +25,11 @@ def nodes_of_rows(origin: str, rows: Matrix | Labels) -> Nodes:
 def nodes_of_edges(origin: str, ends: Cells, labelled: Nodes | None) -> Nodes:
     """The nodes that have an edge or a label."""
     linked = Nodes.of(origin, ends)
-    if labelled is None or not len(linked):
-        return labelled or linked
-    if labelled.given_ids is None:
+    if labelled is None:
+        if not len(linked):
+            raise InputError("it has no edges, and no other file says which nodes there are.")
+        return linked
+    if labelled.given_ids is None or not len(linked):
         return labelled
     if pa.types.is_integer(labelled.ids.type) and pa.types.is_string(linked.ids.type):
         words = linked.ids.filter(pc.invert(pc.match_substring_regex(linked.ids, r"^-?\d+$")))

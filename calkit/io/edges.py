@@ -1,8 +1,10 @@
 """Edge lists, edge_index arrays and adjacency matrices."""
 
+import warnings
+
 import numpy as np
 
-from calkit.errors import InputError
+from calkit.errors import CalibrationWarning, InputError
 from calkit.io import names
 from calkit.io.arrays import Array
 from calkit.io.arrow import Cells, to_arrow
@@ -19,6 +21,9 @@ def read_edges(file: File, known: Cells | None) -> tuple[Cells, Cells]:
     source = read_file(file, "edges", known)
     if isinstance(source, Array):
         return _from_array(source)
+    if not len(source):
+        warnings.warn(f"{file} has no edges, so every node is isolated.", CalibrationWarning, stacklevel=2)
+        return to_arrow(np.arange(0)), to_arrow(np.arange(0))
     sources, targets = _named_ends(source) if source.has_header else _unnamed_ends(source)
     return sources.keys, targets.keys
 

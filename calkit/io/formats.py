@@ -43,5 +43,5 @@ def read_file(file: File, role: str, known: Cells | None = None) -> Table | Arra
 
         table = read_text(path, known)
     if not len(table) and role != "edges":
-        raise InputError("the table has a header but no rows.")
+        raise InputError("it has no rows of data.")
     return table

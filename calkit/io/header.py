@@ -58,7 +58,6 @@ def _is_header(
 ) -> bool | None:
     """None if it cannot be told."""
     samples = [[other[place] for other in below] for place in range(len(row))]
-    numeric = [any(sample) and not any(map(is_word, sample)) for sample in samples]
     numbers = [cell for cell in row if cell and not is_word(cell)]
     if _counts_columns(row, numbers, samples):
         if row in (("0",), ("0", "1")):
@@ -67,7 +66,9 @@ def _is_header(
             )
             warnings.warn(message, CalibrationWarning, stacklevel=2)
         return True
-    words = [cell for cell in row if is_word(cell)]
+    if not (words := [cell for cell in row if is_word(cell)]):
+        return False
+    numeric = [any(sample) and not any(map(is_word, set(sample))) for sample in samples]
     wordy = [cells for cells, is_numeric in zip(body, numeric, strict=True) if not is_numeric]
     fresh = set(words) - _found(words, wordy if known is None else [*wordy, known])
     if fresh == set(words) and any(map(names.names_role, words)):

@@ -17,7 +17,7 @@ from calkit.io.arrow import Cells, to_arrow, to_numpy, unzip
 from calkit.io.cells import is_word
 from calkit.io.header import split_header
 from calkit.io.names import names_role
-from calkit.io.table import Table
+from calkit.io.table import Column, Table
 
 # DuckDB's own comments would cut the label C# short. Here the mark stands alone, because #tag may be an id.
 _COMMENT = re.compile(r"\n(?:[#%]+(?:[ \t].*)?|[ \t]+)(?=\n)")
@@ -35,7 +35,10 @@ def read_text(path: Path, known: Cells | None) -> Table:
             columns, titles = split[0], titles + split[1]
     elif delimiter == ",":
         _refuse_split_numbers(columns)
-    table = split_header(*_drop_blank_rows(columns), known)
+    columns, blank_rows = _drop_blank_rows(columns)
+    if not len(columns[0]):
+        return Table([Column(None, columns[0])])
+    table = split_header(columns, blank_rows, known)
     for title in titles:
         # Above a header, anything may stand. Without one, a line of another width may be a broken row.
         words = title.split()
@@ -68,22 +71,23 @@ def _without_comments(text: str) -> str:
 
 def _read_cells(text: str) -> tuple[list[Cells], str, list[str]]:
     """The columns, the delimiter, and the lines that DuckDB skipped above them."""
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
+    with tempfile.TemporaryDirectory() as folder, duckdb.cursor() as database:
         copy = Path(folder, "table.csv")
         copy.write_bytes(text.encode())
         source = f"{duckdb.ConstantExpression(str(copy))}, {_OPTIONS}"
         try:
-            [(delimiter, skipped)] = database.sql(
-                f"SELECT Delimiter, SkipRows FROM sniff_csv({source})"
-            ).fetchall()
-            table = database.sql(f"FROM read_csv({source})").to_arrow_table()
+            found = database.sql(f"SELECT Delimiter, SkipRows, len(Columns) FROM sniff_csv({source})")
+            [(delimiter, skipped, width)] = found.fetchall()
+            columns = {f"c{place}": "VARCHAR" for place in range(width)}
+            dialect = f"auto_detect=false, delim='{delimiter}', skip={skipped}, columns={columns}"
+            table = database.sql(f"FROM read_csv({source}, {dialect})").to_arrow_table()
         except duckdb.Error as error:
             if line := re.search(r"Original Line: (.*)\nExpected Number", str(error)):
                 raise _ragged(line[1]) from error
             raise InputError("its lines form no table. Check that every quote is closed.") from error
     empty = to_arrow([""])[0]
-    columns = [cells.fill_null(empty) if cells.null_count else cells for cells in table.columns]
-    return columns, delimiter, text.split("\n", skipped)[:skipped]
+    filled = [cells.fill_null(empty) if cells.null_count else cells for cells in table.columns]
+    return filled, delimiter, text.split("\n", skipped)[:skipped]
 
 
 def _refuse_unsplit(lines: Cells, delimiter: str) -> None:
@@ -144,8 +148,6 @@ def _drop_blank_rows(columns: list[Cells]) -> tuple[list[Cells], np.ndarray]:
     blank = _is_empty(columns[0])
     for cells in columns[1:]:
         blank = blank & _is_empty(cells) if blank.any() else blank
-    if blank.all():
-        raise InputError("the file has no rows.")
     return [_without(cells, blank) for cells in columns], np.flatnonzero(blank)
 
 

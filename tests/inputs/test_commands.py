@@ -84,7 +84,8 @@ def test_the_caller_says_whether_values_are_logits(cli, arrays, command):
     assert (refused.status, "--logits" in refused.err) == (2, True)
     arrays["logits"] = torch.from_numpy(arrays["logits"]).softmax(1).numpy()
     warned = cli(command, *options(arrays, READS[command]), *OTHERS[command])
-    assert (warned.status, warned.err.count("--probs")) == (0, 1)
+    assert (warned.status, "--probs" in warned.err) == (0, True)
+    assert len(set(warned.err.splitlines())) == len(warned.err.splitlines())
 
 
 @pytest.mark.parametrize("command", READS)

@@ -105,6 +105,14 @@ def test_a_first_edge_of_names_is_no_header(load, others):
     assert edges_of(load(edges="dan cy\nann bob\nbob cy\ncy ann\n", directed=True, **others)) == EDGES
 
 
+@pytest.mark.parametrize("edges", ["", "source,target\n", "# nothing\n"])
+def test_an_empty_edge_list_warns(load, edges):
+    with pytest.warns(CalibrationWarning, match="no edges"):
+        assert edges_of(load(logits=LOGITS, edges=edges)) == set()
+    with pytest.warns(CalibrationWarning), pytest.raises(InputError, match="no other file"):
+        load(edges=edges)
+
+
 def test_edges_are_undirected_by_default(load):
     assert edges_of(load(edges=FILES["edges"])) == EDGES | {(b, a) for a, b in EDGES}
 
@@ -133,7 +141,7 @@ def test_ids_and_labels_never_become_logits(load, logits):
         ("edges", "0,1\n" * 30_000 + "1,2,3\n" + "0,1\n" * 30_000, "'1,2,3' does not have as many fields"),
         ("edges", "a,b\n0,1\n1,\n", "empty cell"),
         ("edges", "a,b\nann,bob\nbob,cy\n", "may be a header or data"),
-        ("edges", "", "no rows"),
+        ("logits", "", "no rows"),
         ("logits", "0,5;1,5\n0,25;-1,5\n", "decimal commas"),
         ("logits", "z\n0,5\n0,25\n1,5\n", "'z' does not have as many fields"),
         ("logits", "id;a;b\nx;1,250;0\ny;980;0\n", "decimals or thousands"),
