@@ -19,9 +19,9 @@ from benchmarks.plain.libraries import DGL, LIBRARIES
 def epoch_seconds(model: Any, data: Job) -> float:
     """Fits `model`, and returns the median time from one training pass to the next."""
     stamps: list[float] = []
-    model.regulariser = lambda *_: stamps.append(now())
+    model.regulariser = lambda *_: calkit.each_pass(lambda: stamps.append(now()))
     data.fit(model)
-    return statistics.median(later - earlier for earlier, later in zip(stamps[1:], stamps[2:], strict=False))
+    return statistics.median(later - earlier for earlier, later in zip(stamps[3:], stamps[4:], strict=False))
 
 
 def _probs(model: Module) -> Tensor:
@@ -47,7 +47,7 @@ def gets_epoch(
     start = _started("gets", name, data, **options)
     expected = start.predict_proba(data.graph, data.logits)
     ours, theirs = (
-        (40, 20) if device != "cpu" else {"small": (40, 5), "large": (12, 3), "huge": (6, 2)}[size_of(name)]
+        (40, 20) if device != "cpu" else {"small": (40, 5), "large": (12, 3), "huge": (8, 2)}[size_of(name)]
     )
 
     def fit() -> Timed:

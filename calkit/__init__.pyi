@@ -38,6 +38,7 @@ from .paper import PAPER_DATASETS as PAPER_DATASETS
 from .paper import paper_presets as paper_presets
 from .problem import Problem as Problem
 from .registry import Registry as Registry
+from .replay import each_pass as each_pass
 from .sparse import Csr as Csr
 from .wrapper import CalibratedModel as CalibratedModel
 from .wrapper import calibrate_model as calibrate_model

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
 import torch
@@ -43,9 +44,12 @@ class Calibrator:
 
     def __post_init__(self) -> None:
         self.name = type(self).__name__
-        self.registry: Registry  # the one that made it
         self.metadata: dict[str, Any] = {}  # anything that JSON can hold; it is saved too
         self.state: Fitted | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The registry is unpickled first, because it loads the plugin files that the classes may be in."""
+        return _blank, (vars(self).get("registry"), type(self)), vars(self)
 
     # What a method supplies.
 
@@ -74,6 +78,13 @@ class Calibrator:
         return ("node",) if self.needs_graph else ("node", "graph", "multilabel")
 
     # What a method can use.
+
+    @cached_property
+    def registry(self) -> "Registry":
+        """The one that made this calibrator."""
+        from calkit.api import default_registry
+
+        return default_registry()
 
     @property
     def released(self) -> bool:
@@ -261,3 +272,7 @@ class Calibrator:
     @property
     def expert_names(self) -> list[str]:
         return [name for part in self.module.modules() for name in getattr(part, "expert_names", ())]
+
+
+def _blank(registry: Any, cls: type[Calibrator]) -> Calibrator:
+    return object.__new__(cls)

@@ -22,7 +22,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
     if isinstance(value, Tensor):
         if value.layout != torch.strided or value.is_complex():
             raise InputError(f"{name} must be a dense array of real numbers.")
-        tensor = value.detach()
+        tensor = value.detach() if value.requires_grad else value
         # torch implements few operations for its wide unsigned types.
         return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
     try:
@@ -55,12 +55,14 @@ def first_true(mask: Tensor) -> int:
     return int(mask.nonzero()[0, 0])
 
 
-def largest_magnitude(values: Tensor) -> float:
-    """max |values| in one pass with no copy; NaN if any entry is NaN."""
-    if not values.numel():
-        return 0.0
+def _ends(values: Tensor) -> tuple[float, float]:
+    """The least and the largest entry, in one pass with no copy; both are NaN if any entry is."""
     low, high = torch.aminmax(values)
-    return torch.maximum(-low, high).item()
+    return low.item(), high.item()
+
+
+def largest_magnitude(values: Tensor) -> float:
+    return max(map(abs, _ends(values))) if values.numel() else 0.0
 
 
 def require_finite(values: Tensor, name: str) -> None:
@@ -83,32 +85,29 @@ def _as_table(value: Any, name: str) -> tuple[Tensor, float]:
     require_within(table.shape[0], MAX_NODES, f"rows of {name}")
     require_within(table.shape[1], MAX_CLASSES, f"classes (columns of {name})")
     rounding = torch.finfo(table.dtype).eps if table.is_floating_point() else 0.0
-    return table if table.dtype == torch.float64 else table.float(), rounding
+    return table if table.dtype in (torch.float32, torch.float64) else table.float(), rounding
 
 
-def _sum_tolerance(classes: int, rounding: float) -> float:
+def _row_off_one(table: Tensor, rounding: float) -> int | None:
+    """The first row that does not sum to 1."""
     # The second term admits probabilities that were exported with four decimals.
-    return max(2 * rounding, min(5e-5 * classes + 1e-3, 0.01))
-
-
-def _looks_like_probs(table: Tensor, rounding: float) -> bool:
-    tolerance = _sum_tolerance(table.shape[1], rounding)
-    return all(
-        bool(rows.min() >= 0) and bool(((rows.sum(1) - 1).abs() <= tolerance).all())
-        for rows in (table[:16], table)
-    )
+    tolerance = max(2 * rounding, min(5e-5 * table.shape[1] + 1e-3, 0.01))
+    sums = table.sum(1)
+    low, high = _ends(sums)
+    return None if max(1 - low, high - 1) <= tolerance else first_true((sums - 1).abs() > tolerance * 0.999)
 
 
 def as_logits(logits: Any, *, multilabel: bool = False) -> Tensor:
     """Finite [N, K] logits. One column is read as the log-odds of the second of two classes."""
     table, rounding = _as_table(logits, "logits")
-    if not largest_magnitude(table) <= MAX_LOGIT:
+    low, high = _ends(table)
+    if not -MAX_LOGIT <= low <= high <= MAX_LOGIT:
         require_finite(table, "logits")
         row = first_true(table.abs() > MAX_LOGIT)
         raise InputError(f"logits has a value beyond ±{MAX_LOGIT:g}, first in row {row}.")
     if table.shape[1] == 1 and not multilabel:
         return torch.cat([torch.zeros_like(table), table], dim=1)
-    if not multilabel and _looks_like_probs(table, rounding):
+    if not multilabel and low >= 0 and high < 1.01 and _row_off_one(table, rounding) is None:
         warnings.warn(
             "Every row of logits is non-negative and sums to 1. If these are probabilities, "
             "pass them as probs= (--probs on the command line).",
@@ -122,7 +121,7 @@ def as_probs(probs: Any, *, multilabel: bool = False) -> Tensor:
     """[N, K] probabilities. One column is read as the probability of the second of two classes."""
     table, rounding = _as_table(probs, "probs")
     hint = "If these are logits, pass them as logits= (--logits on the command line)."
-    low, high = torch.aminmax(table)
+    low, high = _ends(table)
     if not (low >= 0 and high <= 1 + 1e-6):
         require_finite(table, "probs")
         row = first_true((table < 0) | (table > 1 + 1e-6))
@@ -133,11 +132,8 @@ def as_probs(probs: Any, *, multilabel: bool = False) -> Tensor:
         return table
     if table.shape[1] == 1:
         return torch.cat([1 - table, table], dim=1)
-    sums = table.sum(1)
-    tolerance = _sum_tolerance(table.shape[1], rounding)
-    if largest_magnitude(sums - 1) > tolerance:
-        row = first_true((sums - 1).abs() > tolerance)
-        raise InputError(f"Row {row} of probs sums to {sums[row]:.6g}, not 1. {hint}")
+    if (row := _row_off_one(table, rounding)) is not None:
+        raise InputError(f"Row {row} of probs sums to {table[row].sum():.6g}, not 1. {hint}")
     return table
 
 
@@ -164,7 +160,9 @@ def as_nodes(nodes: Any, n: int, name: str, *, allow_empty: bool = False) -> Ten
     if chosen.ndim == 2 and chosen.shape[1] == 1:
         chosen = chosen[:, 0]
     if chosen.ndim != 1:
-        raise InputError(f"{name} must be one mask or list of indices, but its shape is {list(chosen.shape)}.")
+        raise InputError(
+            f"{name} must be one mask or list of indices, but its shape is {list(chosen.shape)}."
+        )
     if chosen.dtype == torch.bool and len(chosen) != n:
         raise InputError(f"{name} is a mask of length {len(chosen)}, but there are {n} nodes.")
     indices = chosen.nonzero()[:, 0] if chosen.dtype == torch.bool else _as_indices(chosen, n, name)
@@ -214,7 +212,7 @@ def as_labels(
         table = table[nodes.to(table.device)]
     values = as_integers(table.nan_to_num(-1) if table.is_floating_point() else table, name).long()
     lowest, highest = (-1, 1) if multilabel else (0, classes - 1)
-    low, high = torch.aminmax(values) if values.numel() else (lowest, highest)
+    low, high = _ends(values) if values.numel() else (lowest, highest)
     if low < lowest or high > highest:
         wrong = (values < lowest) | (values > highest)
         row, label = first_true(wrong), int(values[wrong][0])

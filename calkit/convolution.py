@@ -10,7 +10,7 @@ from calkit.ops import Term, activate, linear, product_sum, propagate
 from calkit.sparse import Csr
 
 # A multiply-add of a dense product costs about this share of one that must gather its operand.
-_DENSE_COST = 0.25
+_DENSE_COST = 0.45
 
 
 def convolve(

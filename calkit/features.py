@@ -47,7 +47,10 @@ def _sparse(features: Csr) -> Tensor | Csr:
     if not math.isfinite(largest_magnitude(values)):
         row = int(features.rows_of_entries()[first_true(~values.isfinite())])
         raise InputError(f"features has NaN or infinity, first in row {row}.")
-    return features if _mostly_zero(features.nnz, features.shape) else features.to_dense()
+    if not _mostly_zero(features.nnz, features.shape):
+        return features.to_dense()
+    # Bags of words need no values, which halves what a product has to read.
+    return Csr(features.offsets, features.indices, features.shape[1]) if (values == 1).all() else features
 
 
 def _from_scipy(features: Any) -> Csr:

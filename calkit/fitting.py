@@ -11,7 +11,9 @@ from torch.nn import Module
 from torch.optim.adam import adam
 
 from calkit.errors import PluginError
+from calkit.ops.backend import runs_natively
 from calkit.ops.buffers import recycling
+from calkit.replay import Passes
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Schedule:
     ties_improve: bool = False  # a value equal to the best counts as progress
     keep_start: bool = False  # the starting weights compete with the trained ones
     restore: bool = True  # end with the best weights, not the last
+    replay: bool = False  # every epoch runs the same ops, so a recording of one may stand for the rest
 
 
 @contextmanager
@@ -90,41 +93,36 @@ def descend(
     Reading that value is the only wait for a GPU.
     """
     parameters: list[Tensor] = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    modules = list(module.modules())
+    if not parameters:
+        return []
 
-    def judged() -> float:
-        _set_mode(modules, training=False)
-        with torch.no_grad():
-            return stopping().item()
+    def train() -> None:
+        module.train()
+        optimiser.step(objective())
 
+    @torch.no_grad()
+    def judge() -> Tensor:
+        module.eval()
+        return stopping()
+
+    # The twins bake their dropout seeds into torch ops, which a replay would repeat.
+    passes = Passes(train, judge, schedule.replay and parameters[0].is_cpu and runs_natively(parameters[0]))
     values: list[float] = []
     with recycling(), torch.enable_grad():
-        best, waited = judged() if schedule.keep_start else math.inf, 0
+        best, waited = judge().item() if schedule.keep_start else math.inf, 0
         optimiser, snapshot = _Adam(parameters, schedule), _Snapshot(module)
-        while parameters and len(values) < schedule.max_epochs and waited != schedule.patience:
-            _set_mode(modules, training=True)
-            optimiser.step(objective())
-            value = judged()
-            values.append(value)
+        while len(values) < schedule.max_epochs and waited != schedule.patience:
+            passes.run("train")
+            values.append(value := passes.run("judge").item())
             waited += 1
             if value < best - schedule.tolerance or (schedule.ties_improve and value == best):
                 best, waited = value, 0
                 snapshot.take()
     _require_no_late_parameters(module, parameters)
-    if schedule.restore and parameters:
+    if schedule.restore:
         snapshot.restore()
     module.eval()
     return values
-
-
-def _set_mode(modules: list[Module], training: bool) -> None:
-    """Module.train(), without the walk through every attribute's checks unless a module overrides it."""
-    for module in modules:
-        if type(module).train is Module.train:
-            vars(module)["training"] = training
-    for module in modules:
-        if type(module).train is not Module.train:
-            module.train(training)
 
 
 def _require_no_late_parameters(module: Module, trained: list[Tensor]) -> None:

@@ -14,6 +14,7 @@ from calkit.batch import Batch
 from calkit.fitting import Schedule, descend
 from calkit.options import Count, NonNegative, Positive
 from calkit.problem import Problem
+from calkit.replay import each_pass, is_replayable
 
 Judge = Callable[[Tensor], Tensor]
 
@@ -63,10 +64,12 @@ class IterativeCalibrator(Calibrator):
             logits = module(stopping)
             stopping.penalties.clear()
             for name, value in stopping.tracked.items():
-                tracked[name].append(value)
+                each_pass(_keep, tracked[name], value)
             return judge(logits)
 
-        values = descend(module, objective, criterion, self._schedule())
+        values = descend(
+            module, objective, criterion, self._schedule(is_replayable(module) and is_replayable(loss))
+        )
         problem.history.update(
             {name: torch.stack(rows[-len(values) :]).cpu() for name, rows in tracked.items()}
         )
@@ -79,13 +82,15 @@ class IterativeCalibrator(Calibrator):
         held = (torch.randperm(len(nodes)) < len(nodes) // 3).to(nodes.device)
         return nodes[~held], nodes[held]
 
-    def _schedule(self) -> Schedule:
+    def _schedule(self, replay: bool) -> Schedule:
         limits = (self.max_epochs, self.patience, self.lr, self.weight_decay)
-        return (
-            Schedule(*limits, ties_improve=True)
-            if self.released
-            else Schedule(*limits, 1e-5, keep_start=True)
-        )
+        if self.released:
+            return Schedule(*limits, ties_improve=True, replay=replay)
+        return Schedule(*limits, tolerance=1e-5, keep_start=True, replay=replay)
+
+
+def _keep(rows: list[Tensor], value: Tensor) -> None:
+    rows.append(value.clone())
 
 
 def _plain(loss: Module, labels: Tensor) -> Judge:

@@ -12,6 +12,7 @@ from calkit.batch import Batch
 from calkit.errors import PluginError
 from calkit.ops import activate, gated_aggregate
 from calkit.ops.aggregation import expert_shares
+from calkit.replay import is_replayable
 from calkit.sparse import Csr
 
 
@@ -64,6 +65,7 @@ class Mixture(Module):
         self.labels = [name for name, _ in experts]
         self.counts = [count_of(module) for _, module in experts]
         self.expert_names = [each for name, module in experts for each in _names(name, module)]
+        self.replayable = all(map(is_replayable, [*self.experts, gate]))
 
     def forward(self, batch: Batch) -> Tensor:
         results = [self._checked(index, expert(batch), batch) for index, expert in enumerate(self.experts)]
@@ -119,8 +121,10 @@ class Mixture(Module):
 
 def _mean_weights(indices: Tensor, weights: Tensor, count: int) -> Tensor:
     if indices.is_cpu:
-        return torch.bincount(indices.flatten(), weights.flatten(), count) / len(indices)
-    # On a GPU, bincount would wait for the device and add in no fixed order.
+        return weights.new_zeros(count).index_add_(
+            0, indices.flatten(), weights.flatten(), alpha=1 / len(indices)
+        )
+    # A GPU would add those in no fixed order.
     return expert_shares(indices, weights, 0, count).mean(0)
 
 

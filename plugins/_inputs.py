@@ -7,8 +7,8 @@ from typing import Literal
 from torch import Tensor
 
 import calkit
-from calkit import Context, Csr, Shapes
-from calkit.nn import Input
+from calkit import Context, Shapes
+from calkit.nn import Input, centred_logits, node_features
 from calkit_plugins._structure import CENTRALITIES, FrozenDegreeTable, Node2Vec, centralities, degree_steps
 
 Structure = Literal["degree", "centrality", "node2vec"]
@@ -16,17 +16,6 @@ Structure = Literal["degree", "centrality", "node2vec"]
 
 def raw_logits(context: Context) -> Tensor:
     return context.logits
-
-
-def centred_logits(context: Context) -> Tensor:
-    """Adding a constant to a node's logits changes no probability, so it must change no temperature."""
-    return context.logits - context.logits.mean(1, keepdim=True)
-
-
-def node_features(context: Context) -> Tensor | Csr:
-    if context.graph.features is None:
-        raise calkit.InputError("This calibrator was fitted with features, but the graph has none.")
-    return context.graph.features
 
 
 @dataclass(frozen=True)

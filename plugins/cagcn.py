@@ -11,6 +11,8 @@ from calkit_plugins._scaling import FromTemperature, NodeScale, Width
 
 
 class GraphScaling(torch.nn.Module):
+    replayable = True
+
     def __init__(self, network: torch.nn.Module, released: bool) -> None:
         super().__init__()
         self.network, self.scale = network, NodeScale(released)

@@ -16,6 +16,7 @@ class _Stack(torch.nn.Module):
     """A first layer on the inputs, then `linear_maps` - 1 more, of which the last has `shapes.outputs` columns."""
 
     maps_per_layer = 1
+    replayable = True
 
     def __init__(
         self,

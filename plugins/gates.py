@@ -16,6 +16,8 @@ Routing = tuple[Tensor, Tensor, Tensor]
 class _LinearGate(torch.nn.Module):
     """Scores that are linear in u = [P x + c, z], and start at zero."""
 
+    replayable = True
+
     def __init__(self, shapes: Shapes, columns: int, feature_width: int, preset: str | None) -> None:
         super().__init__()
         inputs = Inputs(shapes, preset is not None, feature_width).combination("features+logits")
@@ -74,6 +76,8 @@ class Softmax(_LinearGate):
 class Uniform(torch.nn.Module):
     """All experts, with equal weights."""
 
+    replayable = True
+
     def __init__(self, shapes: Shapes, count: int) -> None:
         super().__init__()
         self.count = count
@@ -94,6 +98,7 @@ class OutputTopK(torch.nn.Module):
     """The gate as the GETS paper writes it: noisy top-k on the experts' outputs, with no balance loss."""
 
     reads_outputs = True
+    replayable = True
 
     def __init__(self, shapes: Shapes, count: int, *, k: Count = 2) -> None:
         super().__init__()

@@ -50,6 +50,7 @@ class AttentionScaling(torch.nn.Module):
     """
 
     unit: Tensor
+    replayable = True
 
     def __init__(self, classes: int, heads: int, released: bool) -> None:
         super().__init__()

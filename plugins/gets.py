@@ -34,6 +34,7 @@ class GatedScaling(torch.nn.Module):
     def __init__(self, mixture: calkit.Mixture, released: bool) -> None:
         super().__init__()
         self.mixture, self.scale = mixture, NodeScale(released)
+        self.replayable = mixture.replayable
 
     def forward(self, batch: Batch) -> Tensor:
         return self.scale(batch.logits, self.mixture(batch))

@@ -11,13 +11,31 @@ import calkit
 class NegativeLogLikelihood(torch.nn.Module):
     """Cross-entropy: the mean of -ln p of the true class."""
 
+    replayable = True
+
     def __init__(self, *, multilabel: bool = False) -> None:
         super().__init__()
         self.multilabel = multilabel
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if not self.multilabel and _are_class_numbers(labels, logits):
+            return torch.nn.functional.cross_entropy(logits, labels)
         batch = calkit.nn.LabelledBatch(logits, labels, self.multilabel)
         return -batch.mean(batch.log_likelihood)
+
+
+def _are_class_numbers(labels: Tensor, logits: Tensor) -> bool:
+    """Whether torch's own loss, which takes a third of the ops, applies as it is."""
+    if not (isinstance(labels, Tensor) and isinstance(logits, Tensor) and labels.is_cpu and labels.numel()):
+        return False
+    if (labels.dtype, logits.dtype, logits.ndim) != (
+        torch.int64,
+        torch.float32,
+        2,
+    ) or labels.shape != logits.shape[:1]:
+        return False
+    low, high = torch.aminmax(labels)
+    return logits.shape[1] > 1 and int(low) >= 0 and int(high) < logits.shape[1]
 
 
 @calkit.hookimpl

@@ -12,6 +12,8 @@ from calkit_plugins._solvers import Sample, fit_temperature
 
 
 class Temperature(torch.nn.Module):
+    replayable = True
+
     def __init__(self) -> None:
         super().__init__()
         self.temperature = torch.nn.Parameter(torch.ones(()))

@@ -1,6 +1,6 @@
 """Bias, ReLU and dropout in one pass, with no stored mask."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,26 +10,34 @@ from calkit.errors import InputError
 from calkit.ops.arguments import expect
 from calkit.ops.backend import extension, launch, runs_natively
 from calkit.ops.buffers import empty, with_contiguous_rows
+from calkit.replay import each_pass
 
 _LOW_BITS = 2**32 - 1
 _TWIN_CHUNK = 1 << 20
 
 
-class Activation(NamedTuple):
-    """An element is dropped if the hash of its position and `seed` is below `threshold`."""
+class Activation(list[Any]):
+    """[relu, threshold, seed, scale], as the kernels take it.
 
-    relu: bool
-    threshold: int
-    seed: int
-    scale: float
+    An element is dropped if the hash of its position and the seed is below the threshold.
+    """
 
-    @classmethod
-    def draw(cls, relu: bool, dropout: float) -> "Activation":
-        """Takes the seed from torch's CPU generator, so every device and back end drops the same elements."""
+    def __init__(self, relu: bool, dropout: float) -> None:
         if not 0 <= dropout < 1:
             raise InputError(f"dropout must be at least 0 and below 1, but it is {dropout}.")
-        seed = int(torch.randint(2**32, (), device="cpu")) if dropout else 0
-        return cls(bool(relu), int(dropout * 2**32), seed, 1 / (1 - dropout))
+        self.relu, self.threshold, self.seed, self.scale = (
+            bool(relu),
+            int(dropout * 2**32),
+            0,
+            1 / (1 - dropout),
+        )
+        super().__init__([self.relu, self.threshold, self.seed, self.scale])
+        if dropout:
+            each_pass(self._reseed)
+
+    def _reseed(self) -> None:
+        """From torch's CPU generator, so that every device and back end drops the same elements."""
+        self.seed = self[2] = int(torch.randint(2**32, (), device="cpu"))
 
     def keeps(self, counters: Tensor) -> Tensor:
         """The twin of `random_bits` in csrc/activation.h, on int64 counters."""
@@ -52,7 +60,7 @@ def activate(x: Tensor, bias: Tensor | None = None, relu: bool = True, dropout: 
     expect(x, "x", None, None)
     if bias is not None:
         expect(bias, "bias", x.shape[1], like=x)
-    activation = Activation.draw(relu, dropout)
+    activation = Activation(relu, dropout)
     if runs_natively(x):
         return _Activate.apply(x, bias, activation)
     return activation.portable(x if bias is None else x + bias)
@@ -63,7 +71,7 @@ class _Activate(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
         out = empty(x, *x.shape)
         bias = None if bias is None else bias.contiguous()
-        extension.module.activate(with_contiguous_rows(x), bias, None, out, activation, launch(x))
+        extension.run("activate", with_contiguous_rows(x), bias, None, out, activation, launch(x))
         ctx.activation = activation
         ctx.save_for_backward(out)
         return out
@@ -73,5 +81,5 @@ class _Activate(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         (out,) = ctx.saved_tensors
         grad_x = empty(out, *out.shape)
-        extension.module.activate(with_contiguous_rows(grad), None, out, grad_x, ctx.activation, launch(out))
+        extension.run("activate", with_contiguous_rows(grad), None, out, grad_x, ctx.activation, launch(out))
         return grad_x, grad_x.sum(0) if ctx.needs_input_grad[1] else None, None

@@ -43,7 +43,7 @@ def gated_aggregate(
     expect(gates, "gates", *experts.shape, like=weight)
     if not 0 <= first < 2**31:
         raise InputError(f"first must be the number of an expert, but it is {first}.")
-    activation = Activation.draw(relu, dropout)
+    activation = Activation(relu, dropout)
     if runs_natively(weight):
         settings = (matrix, first, activation, torch.is_grad_enabled())
         return _GatedAggregate.apply(settings, hidden, weight, bias, experts, gates)
@@ -70,7 +70,7 @@ class _GatedAggregate(torch.autograd.Function):
         sums = empty(weight, *experts.shape, weight.shape[1]) if for_backward else None
         out = empty(weight, len(experts), weight.shape[2])
         operands = (*_operands(*tensors), sums, first, activation)
-        extension.module.gated_aggregate(matrix.cached(native_handle), operands, out, launch(out))
+        extension.run("gated_aggregate", matrix.cached(native_handle), operands, out, launch(out))
         ctx.save_for_backward(*tensors, sums)
         return out
 
@@ -82,7 +82,12 @@ class _GatedAggregate(torch.autograd.Function):
         hidden, weight, bias, _, gates = tensors
         grads = [empty(weight, *tensor.shape) for tensor in (hidden, weight, bias, gates, sums)]
         operands = (*_operands(*tensors), sums, first, activation)
-        extension.module.gated_aggregate_backward(
-            matrix.T.cached(native_handle), operands, with_contiguous_rows(grad), *grads, launch(grad)
+        extension.run(
+            "gated_aggregate_backward",
+            matrix.T.cached(native_handle),
+            operands,
+            with_contiguous_rows(grad),
+            *grads,
+            launch(grad),
         )
         return None, *grads[:3], None, grads[3]

@@ -47,7 +47,7 @@ def edge_softmax(
         raise InputError(f"The {columns} columns of states cannot be shared equally among {heads} heads.")
     if matrix.row_scale is not None or matrix.column_scale is not None:
         raise InputError("Attention makes its own weights: pass a matrix without scales, as graph.adjacency.")
-    settings = _Settings(matrix, bool(product), Activation.draw(False, dropout), torch.is_grad_enabled())
+    settings = _Settings(matrix, bool(product), Activation(False, dropout), torch.is_grad_enabled())
     op = _EdgeSoftmax if runs_natively(states) else _PortableEdgeSoftmax
     return op.apply(settings, query, key, states)
 
@@ -61,7 +61,7 @@ def sampled_product(matrix: Csr, left: Tensor, right: Tensor) -> Csr:
     left, right = with_contiguous_rows(left.detach()), with_contiguous_rows(right.detach())
     values = left.new_empty(matrix.nnz)
     if runs_natively(left):
-        extension.module.sampled_product(matrix.cached(native_handle), left, right, values, launch(left))
+        extension.run("sampled_product", matrix.cached(native_handle), left, right, values, launch(left))
     else:
         for block in _blocks(matrix, left.shape[1]):
             values[block.entries] = (left[block.targets] * right[block.sources]).sum(1)
@@ -77,7 +77,7 @@ class _EdgeSoftmax(torch.autograd.Function):
             tangent, summary = empty(out, *out.shape), empty(out, len(query), 3 * query.shape[1])
         tensors = (query, key, states, out, tangent, summary)
         operands = (*tensors, settings.product, settings.dropout)
-        extension.module.edge_softmax(settings.matrix.cached(native_handle), operands, launch(out))
+        extension.run("edge_softmax", settings.matrix.cached(native_handle), operands, launch(out))
         ctx.settings = settings
         ctx.save_for_backward(*tensors)
         return out
@@ -88,7 +88,8 @@ class _EdgeSoftmax(torch.autograd.Function):
         settings, tensors = ctx.settings, ctx.saved_tensors
         grads = [empty(grad, *tensor.shape) for tensor in tensors[:3]]
         operands = (*tensors, settings.product, settings.dropout)
-        extension.module.edge_softmax_backward(
+        extension.run(
+            "edge_softmax_backward",
             settings.matrix.T.cached(native_handle),
             operands,
             with_contiguous_rows(grad),

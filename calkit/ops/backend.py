@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from calkit.errors import InputError, suggest
+from calkit.replay import each_pass
 
 BACKENDS = ("auto", "native", "portable")
 _chosen: ContextVar[str | None] = ContextVar("backend", default=None)
@@ -35,6 +36,9 @@ class Extension:
     def use(self, instruction_set: str) -> None:
         self.module.use_instruction_set(instruction_set)
         self.instruction_set = instruction_set
+
+    def run(self, kernel: str, *arguments: Any) -> None:
+        each_pass(getattr(self.module, kernel), *arguments)
 
     def obstacle(self, device_type: str) -> str:
         """Why the kernels cannot run on such a device; empty if they can."""

@@ -143,7 +143,7 @@ def _columns(matrix: Tensor, segments: Segments) -> Tensor:
 
 def _dense_sum(terms: list[Any], bias: Tensor | None, out: Tensor) -> None:
     if out.is_cpu:
-        extension.module.dense_sum(terms, None if bias is None else bias.contiguous(), out, launch(out))
+        extension.run("dense_sum", terms, None if bias is None else bias.contiguous(), out, launch(out))
         return
     out[:] = 0 if bias is None else bias
     for left, right, segments in terms:
@@ -153,7 +153,7 @@ def _dense_sum(terms: list[Any], bias: Tensor | None, out: Tensor) -> None:
 
 def _dense_sum_backward(terms: list[Any], grad_bias: Tensor | None, grad: Tensor) -> None:
     if grad.is_cpu:
-        extension.module.dense_sum_backward(terms, grad_bias, grad, launch(grad))
+        extension.run("dense_sum_backward", terms, grad_bias, grad, launch(grad))
         return
     if grad_bias is not None:
         torch.sum(grad, 0, out=grad_bias)

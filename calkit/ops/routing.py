@@ -54,7 +54,7 @@ class _Route(torch.autograd.Function):
     def forward(ctx: Any, scores: Tensor, noise: Tensor | None, k: int) -> tuple[Tensor, Tensor, Tensor]:
         experts = scores.new_empty(len(scores), k, dtype=torch.int64)
         gates, usage = empty(scores, len(scores), k), scores.new_empty(2, scores.shape[1] // 2)
-        extension.module.route(with_contiguous_rows(scores), noise, k, experts, gates, usage, launch(scores))
+        extension.run("route", with_contiguous_rows(scores), noise, k, experts, gates, usage, launch(scores))
         ctx.mark_non_differentiable(experts)
         ctx.save_for_backward(scores, noise)
         return experts, gates, usage
@@ -66,5 +66,5 @@ class _Route(torch.autograd.Function):
         grad_scores = empty(scores, *scores.shape)
         grads = (grad_gates.contiguous(), grad_usage.contiguous(), grad_scores)
         k = grad_gates.shape[1]
-        extension.module.route_backward(with_contiguous_rows(scores), noise, k, *grads, launch(scores))
+        extension.run("route_backward", with_contiguous_rows(scores), noise, k, *grads, launch(scores))
         return grad_scores, None, None

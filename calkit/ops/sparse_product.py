@@ -6,15 +6,12 @@ import torch
 from torch import Tensor
 
 from calkit.ops.backend import extension, launch
-from calkit.ops.buffers import empty
 from calkit.ops.segments import segment_reduce
 from calkit.sparse import Csr
 
 # (first column read, first column written, width)
 Segments = Sequence[tuple[int, int, int]]
 
-_CACHE_FLOATS = 1 << 22
-_SLAB_COLUMNS = 32
 _TWIN_FLOATS = 1 << 21
 
 
@@ -26,19 +23,7 @@ def native_handle(matrix: Csr) -> object:
 
 def multiply(matrix: Csr, x: Tensor, out: Tensor, segments: Segments, accumulate: bool = False) -> None:
     """Writes or adds the given columns of matrix @ x to `out`."""
-    handle, where = matrix.cached(native_handle), launch(x)
-    if not (x.is_cpu and x.numel() > 2 * _CACHE_FLOATS and matrix.nnz > 32 * len(x)):
-        extension.module.sparse_product(handle, x, out, segments, accumulate, where)
-        return
-    # Each row of x is read many times, so it pays to copy a few columns at a time into a slab that stays in cache.
-    for source, target, width in segments:
-        for start in range(0, width, _SLAB_COLUMNS):
-            columns = min(_SLAB_COLUMNS, width - start)
-            slab = empty(x, len(x), _SLAB_COLUMNS)
-            slab[:, :columns] = x[:, source + start : source + start + columns]
-            extension.module.sparse_product(
-                handle, slab, out, [(0, target + start, columns)], accumulate, where
-            )
+    extension.run("sparse_product", matrix.cached(native_handle), x, out, segments, accumulate, launch(x))
 
 
 def portable_multiply(matrix: Csr, x: Tensor) -> Tensor:

@@ -30,12 +30,19 @@ def test_propagate(device, seed, rows, columns, width):
     assert_twins_agree(lambda x: matrix @ x, normal(device, columns, width), oracle=lambda x: dense @ x)
 
 
-def test_propagate_in_slabs_and_chunks(device, monkeypatch):
-    monkeypatch.setattr(sparse_product, "_CACHE_FLOATS", 1)
-    monkeypatch.setattr(sparse_product, "_TWIN_FLOATS", 1000)
-    torch.manual_seed(0)
-    matrix = random_csr(500, 9, device=device)
-    assert_twins_agree(lambda x: matrix @ x, normal(device, 9, 77), oracle=lambda x: matrix.to_dense() @ x)
+@pytest.mark.parametrize("ordered", [True, False])
+@pytest.mark.parametrize("width", [3, 41, 133])
+def test_propagate_long_rows(device, ordered, width, monkeypatch):
+    monkeypatch.setattr(sparse_product, "_TWIN_FLOATS", 10_000)
+    torch.manual_seed(width)
+    dense = (torch.randn(130, 1700) if ordered else torch.ones(130, 1700)) * (torch.rand(130, 1700) < 0.2)
+    matrix = calkit.Csr.from_dense(dense)
+    if not ordered:
+        matrix = calkit.Csr(matrix.offsets, 1699 - matrix.indices, 1700, column_scale=torch.rand(1700))
+    matrix = matrix.to(device)
+    assert_twins_agree(
+        lambda x: matrix @ x, normal(device, 1700, width), oracle=lambda x: matrix.to_dense() @ x
+    )
 
 
 @given(seeds, sizes, widths, widths, st.permutations(range(3)), st.integers(1, 3))
