@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from calkit import checks
+from calkit.collections.blocks import cut_blocks
 from calkit.data.splits import Split
 from calkit.errors import InputError
 from calkit.graph import Graph
@@ -105,36 +106,8 @@ class GraphSet:
         return GraphSet(graph, offsets, self.labels[items], self.class_names, self.name)
 
     def cut(self, items: Tensor) -> tuple[Tensor, Tensor, Csr]:
-        """The nodes of these graphs, their offsets, and their GCN-weighted adjacency.
-
-        A graph's nodes and edges are each one range, so the cost does not depend on the size of the set.
-        """
-        whole = self.graph.normalized
-        first, end = self.offsets[items], self.offsets[items + 1]
-        nodes, offsets = _ranges(first, end)
-        entries, entry_offsets = _ranges(whole.offsets[first], whole.offsets[end])
-        moved = (offsets[:-1] - first).int().repeat_interleave(entry_offsets.diff(), output_size=len(entries))
-        rows = _running_sum(whole.offsets.index_select(0, nodes + 1) - whole.offsets.index_select(0, nodes))
-        scales = (
-            None if s is None else s.index_select(0, nodes) for s in (whole.row_scale, whole.column_scale)
-        )
-        return (
-            nodes,
-            offsets,
-            Csr(rows, whole.indices.index_select(0, entries) + moved, len(nodes), None, *scales),
-        )
-
-
-def _running_sum(lengths: Tensor) -> Tensor:
-    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-
-
-def _ranges(first: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
-    """The ranges first[i] to end[i] - 1 joined, and where each starts among them."""
-    lengths = end - first
-    offsets = _running_sum(lengths)
-    moved = (first - offsets[:-1]).repeat_interleave(lengths)
-    return moved + torch.arange(len(moved), device=moved.device), offsets
+        """The nodes of these graphs, their offsets, and their GCN-weighted adjacency."""
+        return cut_blocks(self.graph, self.offsets[items], self.offsets[items + 1])
 
 
 def _checked_graph(number: int, edge_index: Any, features: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch_geometric.data import Batch
 from torch_geometric.nn import GCNConv, global_max_pool, global_mean_pool
+from torch_geometric.utils import to_undirected
 
 import calkit
 from calkit.classifiers.pooled import PooledGCN, fit_pooled
@@ -33,7 +34,11 @@ def test_a_shuffled_pass_has_each_graph_once(graphs):
 
 
 @pytest.mark.parametrize("backend", ["auto", "portable"])
-def test_logits_and_gradients_equal_pygs_layers(graphs, pyg_graphs, backend):
+@pytest.mark.parametrize("undirected", [False, True])
+def test_logits_and_gradients_equal_pygs_layers(pyg_graphs, backend, undirected):
+    if undirected:
+        pyg_graphs = [g.clone().update({"edge_index": to_undirected(g.edge_index)}) for g in pyg_graphs]
+    graphs = GraphSet.from_pyg(pyg_graphs)
     torch.manual_seed(0)
     model, batch = PooledGCN(3, 3), Batch.from_data_list(pyg_graphs)
     hidden = batch.x

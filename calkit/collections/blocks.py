@@ -1,0 +1,48 @@
+"""Cutting small graphs out of the one graph that holds them all."""
+
+import torch
+from torch import Tensor
+
+from calkit.graph import Graph
+from calkit.sparse import Csr
+
+
+class _Symmetric(Csr):
+    """Spares each mini-batch's backward pass a transposition."""
+
+    @property
+    def T(self) -> Csr:
+        return self
+
+
+def cut_blocks(graph: Graph, first: Tensor, end: Tensor) -> tuple[Tensor, Tensor, Csr]:
+    """The nodes first[i] to end[i] - 1, where each range starts among them, and their GCN-weighted adjacency.
+
+    No edge leaves a range, so its edges are one range too, and the cost does not depend on the whole graph.
+    """
+    whole = graph.normalized
+    nodes, offsets = _ranges(first, end)
+    entries, entry_offsets = _ranges(whole.offsets[first], whole.offsets[end])
+    moved = (offsets[:-1] - first).int().repeat_interleave(entry_offsets.diff(), output_size=len(entries))
+    sources = whole.indices.index_select(0, entries) + moved
+    rows = _running_sum(graph.in_degree.index_select(0, nodes))
+    scales = (None if s is None else s.index_select(0, nodes) for s in (whole.row_scale, whole.column_scale))
+    matrix = _Symmetric if graph.cached(_is_undirected) else Csr
+    return nodes, offsets, matrix(rows, sources, len(nodes), None, *scales)
+
+
+def _is_undirected(graph: Graph) -> bool:
+    forward, reverse = graph.adjacency, graph.adjacency.T
+    return forward.offsets.equal(reverse.offsets) and forward.indices.equal(reverse.indices)
+
+
+def _running_sum(lengths: Tensor) -> Tensor:
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+
+
+def _ranges(first: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
+    """The ranges first[i] to end[i] - 1 joined, and where each starts among them."""
+    lengths = end - first
+    offsets = _running_sum(lengths)
+    moved = (first - offsets[:-1]).repeat_interleave(lengths)
+    return moved + torch.arange(len(moved), device=moved.device), offsets
