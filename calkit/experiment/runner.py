@@ -90,11 +90,11 @@ def _prepare_folder(cells: Path, config: Config) -> None:
 
 def _perform(sweeps: list[Sweep], jobs: int, scheduler: str | None, progress: bool) -> dict[str, Any]:
     results: dict[str, Any] = {"rows": [], "curves": [], "failures": []}
-    with progress_bar(sum(sweep.steps for sweep in sweeps), show=progress) as advance:
+    with progress_bar(sum(sweep.size for sweep in sweeps), show=progress) as steps:
         while sweeps:
             sweep = sweeps.pop(0)  # a finished dataset is freed, with all that its graph has cached
             with open_workers(sweep.bench, jobs, scheduler) as workers:
-                sweep.perform(workers, advance)
+                sweep.perform(workers, steps)
             for part, entries in sweep.results().items():
                 results[part] += entries
     return results

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import torch
 
+from calkit.errors import InputError
 from calkit.experiment.bench import Bench, Job
 from calkit.experiment.digest import code_digest, digest
 from calkit.experiment.plan import GIVEN, Method, Training
-from calkit.experiment.progress import Advance
+from calkit.experiment.progress import Steps
 from calkit.experiment.run import Logits
 from calkit.experiment.store import Record, Store
 from calkit.experiment.workers import Workers
@@ -32,7 +32,7 @@ class Sweep:
     errors: dict[tuple[Training, str | None], str] = field(default_factory=dict)
 
     @property
-    def steps(self) -> int:
+    def size(self) -> int:
         return len(self.trainings) * (len(self.methods) + (self.bench.source.logits is None))
 
     @cached_property
@@ -40,29 +40,31 @@ class Sweep:
         settings = [getattr(self.bench.config, name) for name in _DECISIVE]
         return digest(self.bench.source, settings, self.backend, code_digest(), str(torch.__version__))
 
-    def perform(self, workers: Workers, advance: Advance) -> None:
+    def perform(self, workers: Workers, steps: Steps) -> None:
         if self.bench.source.logits is None:
-            self._finish(self._training_jobs(), workers, advance)
-        self._finish(self._cell_jobs(advance), workers, advance)
+            self._finish(self._training_jobs(), workers, steps)
+        self._finish(self._cell_jobs(steps), workers, steps)
 
     def _training_jobs(self) -> Iterator[Job]:
         return (Job(digest(self._key, training), training) for training in self.trainings)
 
-    def _cell_jobs(self, advance: Advance) -> Iterator[Job]:
+    def _cell_jobs(self, steps: Steps) -> Iterator[Job]:
         for training in self.trainings:
             if (training, None) in self.errors:
-                for _ in self.methods:
-                    advance(None)
+                steps.skip(len(self.methods))
                 continue
             logits = self._logits(training)
             key = digest(self._key, training, logits)
             yield from (Job(digest(key, method), training, method, logits) for method in self.methods)
 
-    def _logits(self, training: Training) -> Logits | None:
+    def _logits(self, training: Training) -> Logits:
         given = self.bench.source.logits
-        return self.store.logits(digest(self._key, training)) if given is None else {NO_SHIFT: given}
+        logits = self.store.logits(digest(self._key, training)) if given is None else {NO_SHIFT: given}
+        if logits is None:
+            raise InputError(f"A file in {self.store.folder} was removed during the run. Run it again.")
+        return logits
 
-    def _finish(self, jobs: Iterable[Job], workers: Workers, advance: Advance) -> None:
+    def _finish(self, jobs: Iterable[Job], workers: Workers, steps: Steps) -> None:
         """Take each job's record from the store, or else have it performed and stored."""
         started: dict[str, tuple[Training, str | None]] = {}
 
@@ -71,9 +73,10 @@ class Sweep:
                 name = job.training, job.method and job.method.spec
                 if (record := self.store.record(job.key)) and (job.method or self.store.logits(job.key)):
                     self.records[name] = record
-                    advance(None)
+                    steps.reuse()
                 else:
                     started[job.key] = name
+                    steps.start(self._describe(*name))
                     yield job
 
         for outcome in workers(unfinished()):
@@ -83,32 +86,30 @@ class Sweep:
             else:
                 self.store.save(outcome.key, outcome.record, outcome.logits)
                 self.records[name] = outcome.record
-            advance(self._describe(*name) + " failed" * (outcome.record is None))
+            steps.finish(self._describe(*name) + " failed" * (outcome.record is None))
 
     def _describe(self, training: Training, spec: str | None) -> str:
-        names = (
-            name for name in (self.bench.source.name, training.classifier, training.loss) if name != GIVEN
-        )
-        return f"{', '.join(names)}, run {training.run}: {spec or 'training'}"
+        model = "" if training.classifier == GIVEN else f", {training.classifier}, {training.loss}"
+        return f"{self.bench.source.name}{model}, run {training.run}: {spec or 'training'}"
 
-    def results(self) -> dict[str, list[dict[str, Any]]]:
+    def results(self) -> dict[str, list[Record]]:
         """Rows, curves and failures, in the order of the grid however the jobs were scheduled."""
-        source, rows, curves, failures = self.bench.source, [], [], []
+        rows, curves, failures = [], [], []
         for training in self.trainings:
-            names = {"dataset": source.name, **training._asdict()}
+            names = {"dataset": self.bench.source.name, **training._asdict()}
             trained = self.records.get((training, None), {})
             curves += [names | curve for curve in trained.get("curves", ())]
             for spec in (None, *(method.spec for method in self.methods)):
                 if error := self.errors.get((training, spec)):
                     failures.append(names | {"calibrator": spec, "error": error})
                 elif spec and (cell := self.records.get((training, spec))):
-                    notes = cell["warnings"] + (trained.get("warnings", []) if spec == UNCALIBRATED else [])
-                    extras = {
-                        "train_seconds": trained.get("train_seconds"),
-                        "generated": source.data.generated,
-                    }
-                    rows += [
-                        names | {"calibrator": spec} | row | extras | {"warnings": notes}
-                        for row in cell["rows"]
-                    ]
+                    rows += [names | row for row in self._rows(spec, cell, trained)]
         return {"rows": rows, "curves": curves, "failures": failures}
+
+    def _rows(self, spec: str, cell: Record, trained: Record) -> list[Record]:
+        shared = {
+            "train_seconds": trained.get("train_seconds"),
+            "generated": self.bench.source.data.generated,
+            "warnings": cell["warnings"] + (trained.get("warnings", []) if spec == UNCALIBRATED else []),
+        }
+        return [{"calibrator": spec} | row | shared for row in cell["rows"]]

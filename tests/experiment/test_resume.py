@@ -12,7 +12,7 @@ def test_a_second_run_computes_only_what_is_new(run_toy):
     first = run_toy("-c", "ts")
     assert first.done == ["training", "uncalibrated", "ts"]
     again = run_toy("-c", "ts")
-    assert again.done == [] and again.rows == first.rows
+    assert again.done == [] and again.rows == first.rows and "3 of 3" in again.err
     assert run_toy("-c", "ts", "-c", "vs").done == ["vs"]
     assert run_toy("-c", "ts", "--runs", 2).done == ["training", "uncalibrated", "ts"]
 
