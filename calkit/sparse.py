@@ -9,6 +9,7 @@ from torch import Tensor
 from calkit.caching import Caching
 from calkit.checks import MAX_EDGES, MAX_NODES, as_integers, as_tensor, require_within
 from calkit.errors import InputError
+from calkit.sparse_gpu import Entries
 
 
 class Csr(Caching):
@@ -86,16 +87,16 @@ class Csr(Caching):
         return self.cached(_transposed)
 
     def select(self, rows: Tensor | None = None, columns: Tensor | None = None) -> "Csr":
-        """The submatrix of the given rows and columns (None for all), numbered in the order given."""
+        """The given rows and distinct columns (None for all), numbered in the order given."""
         if rows is None and columns is None:
             return self
-        matrix, row_scale, column_scale = self._entries(), self.row_scale, self.column_scale
-        if rows is not None:
-            matrix, row_scale = matrix[rows.cpu().numpy()], None if row_scale is None else row_scale[rows]
-        if columns is not None:
-            matrix = matrix[:, columns.cpu().numpy()]
-            column_scale = None if column_scale is None else column_scale[columns]
-        return self._like(matrix).scaled(row_scale, column_scale)
+        if self.device.type == "cpu":
+            matrix = self._entries() if rows is None else self._entries()[rows.cpu().numpy()]
+            part = self._like(matrix if columns is None else matrix[:, columns.cpu().numpy()])
+        else:
+            entries = self._on_gpu() if rows is None else self._on_gpu().at_rows(rows)
+            part = Csr(*(entries if columns is None else entries.at_columns(columns)))
+        return part.scaled(_at(self.row_scale, rows), _at(self.column_scale, columns))
 
     def to(self, device: torch.device | str) -> "Csr":
         indices = self.indices.to(device)
@@ -131,17 +132,26 @@ class Csr(Caching):
         return scipy.sparse.csr_array((data, self.indices.cpu().numpy(), offsets.cpu().numpy()), self.shape)
 
     def _entries(self) -> Any:
-        return self._as_scipy(np.zeros(self.nnz, bool) if self.values is None else self.values.cpu().numpy())
+        return self._as_scipy(np.zeros(self.nnz, bool) if self.values is None else self.values.numpy())
+
+    def _on_gpu(self) -> Entries:
+        return Entries(self.offsets, self.indices, self.shape[1], self.values)
 
     def _like(self, matrix: Any) -> "Csr":
         values = None if self.values is None else matrix.data
-        return Csr(matrix.indptr, matrix.indices, matrix.shape[1], values).to(self.device)
+        return Csr(matrix.indptr, matrix.indices, matrix.shape[1], values)
 
 
 def _transposed(matrix: Csr) -> Csr:
-    if matrix.row_scale is None and matrix.column_scale is None:
+    if matrix.row_scale is not None or matrix.column_scale is not None:
+        return matrix._without_scales().T.scaled(matrix.column_scale, matrix.row_scale)
+    if matrix.device.type == "cpu":
         return matrix._like(matrix._entries().T.tocsr())
-    return matrix._without_scales().T.scaled(matrix.column_scale, matrix.row_scale)
+    return Csr(*matrix._on_gpu().transposed())
+
+
+def _at(scale: Tensor | None, chosen: Tensor | None) -> Tensor | None:
+    return scale if scale is None or chosen is None else scale[chosen]
 
 
 def _times(first: Tensor | None, second: Tensor | None) -> Tensor | None:
