@@ -1,20 +1,22 @@
 """Training a node classifier, on the loop that fits the calibrators."""
 
+import math
 from collections.abc import Callable
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import CrossEntropyLoss, Module
+from torch.nn import Module
 
-from calkit import checks
+from calkit import api, checks
 from calkit.batch import Batch
 from calkit.classifiers.models import MODELS, Classifier, context_of
 from calkit.classifiers.settings import settings_for
 from calkit.errors import InputError
 from calkit.fitting import Schedule, descend, seeded
 from calkit.graph import Graph
+from calkit.replay import is_replayable
 
 EpochCallback = Callable[[int, Classifier], None]
 
@@ -27,6 +29,7 @@ def fit_classifier(
     *,
     train: Any,
     validation: Any,
+    multilabel: bool = False,
     dataset: str | None = None,
     protocol: str = "standard",
     loss: Module | None = None,
@@ -40,22 +43,36 @@ def fit_classifier(
     `dataset` selects the GETS paper's settings if it names one of its graphs. `protocol="paper"` trains the
     released code's networks and keeps their last weights. `loss` is cross-entropy by default, `epochs` is the
     most to run, and `on_epoch(epoch, module)` is called in eval mode. Only the two sets' labels are read.
+    With `multilabel`, `labels` is [N, classes] of 0, 1 and -1 (missing), and the validation loss is the judge.
     """
-    _require_sound(graph, classes, epochs)
+    _require_sound(graph, classes, multilabel, epochs)
     settings = settings_for(name, dataset, protocol, paper_config, graph.features is None)
-    standard = protocol == "standard"
+    loss = api.loss("nll", multilabel=multilabel) if loss is None else loss
+    standard, replay = protocol == "standard", on_epoch is None and is_replayable(loss)
     limits = (epochs or settings.epochs, settings.patience, settings.lr, settings.weight_decay)
-    schedule = Schedule(*limits, ties_improve=standard, restore=standard)
+    schedule = Schedule(*limits, ties_improve=standard, restore=standard, replay=replay)
     with torch.inference_mode(False), seeded(seed, graph.device):
         context, n = context_of(graph), graph.num_nodes
         train = checks.as_nodes(train, n, "train").to(graph.device)
         validation = checks.as_nodes(validation, n, "validation").to(graph.device)
         checks.require_disjoint(train=train, validation=validation)
-        known = [checks.as_labels(labels, rows, n, classes).to(graph.device) for rows in (train, validation)]
+        taught, held_out = (
+            checks.as_labels(labels, rows, n, classes, multilabel=multilabel).to(graph.device)
+            for rows in (train, validation)
+        )
         model = MODELS[protocol][name](graph, classes, settings).to(graph.device)
         model.first.adapt_to(context)
-        loss = CrossEntropyLoss() if loss is None else loss
-        _train(model, Batch.pair(context, train, validation), known, loss, schedule, on_epoch)
+        training, validating = Batch.pair(context, train, validation)
+        judge, counter = loss if multilabel else _error_rate, count()
+
+        def stopping() -> Tensor:
+            if on_epoch is not None:
+                on_epoch(next(counter), model)
+            return judge(model.logits(validating), held_out)
+
+        values = descend(model, lambda: loss(model.logits(training), taught), stopping, schedule)
+    if not math.isfinite(values[-1]):
+        raise InputError("Training diverged: the logits are not finite. Check the loss and the features.")
     return model.requires_grad_(False)
 
 
@@ -64,34 +81,18 @@ def train_classifier(name: str, graph: Graph, labels: Any, classes: int, **optio
     return fit_classifier(name, graph, labels, classes, **options)(graph)
 
 
-def _require_sound(graph: Graph, classes: int, epochs: int | None) -> None:
+def _require_sound(graph: Graph, classes: int, multilabel: bool, epochs: int | None) -> None:
     if not isinstance(graph, Graph):
         raise InputError(f"graph must be a calkit.Graph, not {type(graph).__name__}.")
-    if not 2 <= classes <= checks.MAX_CLASSES:
-        raise InputError(f"classes must be from 2 to {checks.MAX_CLASSES:,}, but it is {classes}.")
+    if not 2 - multilabel <= classes <= checks.MAX_CLASSES:
+        raise InputError(
+            f"classes must be from {2 - multilabel} to {checks.MAX_CLASSES:,}, but it is {classes}."
+        )
     if epochs is not None and epochs < 1:
         raise InputError(f"epochs must be at least 1, but it is {epochs}.")
 
 
-def _train(
-    model: Classifier,
-    batches: tuple[Batch, Batch],
-    labels: list[Tensor],
-    loss: Callable[[Tensor, Tensor], Tensor],
-    schedule: Schedule,
-    on_epoch: EpochCallback | None,
-) -> None:
-    (training, validating), (taught, held_out), epochs = batches, labels, count()
-
-    def error_rate() -> Tensor:
-        if on_epoch is not None:
-            on_epoch(next(epochs), model)
-        top, predicted = model.logits(validating).max(1)
-        # The sum is NaN, which never counts as the best, once training has diverged.
-        return (predicted != held_out).float().mean() + 0 * top.max()
-
-    errors = descend(model, lambda: loss(model.logits(training), taught), error_rate, schedule)
-    if torch.tensor(errors[-1]).isnan():
-        raise InputError(
-            "Training diverged: the classifier's logits are not finite. Check the loss and the features."
-        )
+def _error_rate(logits: Tensor, labels: Tensor) -> Tensor:
+    """NaN, which never counts as the best, once training has diverged."""
+    top, predicted = logits.max(1)
+    return (predicted != labels).float().mean().add(top.max(), alpha=0)

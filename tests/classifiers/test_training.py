@@ -56,6 +56,23 @@ def test_the_standard_protocol_keeps_the_best_weights_and_the_paper_s_the_last(t
     assert torch.equal(logits, fit(toy, protocol=protocol)(toy.graph))
 
 
+@pytest.mark.parametrize("protocol", ["standard", "paper"])
+@pytest.mark.parametrize("dataset", [None, "ogbn-arxiv"])
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_replayed_epochs_equal_watched_ones(toy, name, dataset, protocol):
+    graph = toy.graph.with_features(toy.features * (toy.features > 1))
+    options = {"graph": graph, "dataset": dataset, "protocol": protocol, "epochs": 7}
+    watched = fit(toy, name, **options, on_epoch=lambda *_: None)
+    torch.testing.assert_close(fit(toy, name, **options).state_dict(), watched.state_dict())
+
+
+def test_it_learns_several_labels_with_some_missing(toy):
+    labels = torch.stack([toy.labels % 2, toy.labels // 2], dim=1)
+    given = labels.where(torch.rand(300, 2, generator=torch.Generator().manual_seed(0)) > 0.2, -1)
+    logits = fit(toy, labels=given, classes=2, multilabel=True)(toy.graph)
+    assert ((logits > 0) == labels)[toy.test].float().mean() > 0.85
+
+
 def test_the_units_of_features_do_not_matter(toy):
     rescaled = toy.graph.with_features(toy.features * torch.logspace(-3, 6, 10) + torch.logspace(-2, 7, 10))
     expected = fit(toy, epochs=10)(toy.graph)

@@ -1,0 +1,55 @@
+"""Training the standard classifiers, beside PyG with dense features and with sparse ones."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from benchmarks.harness import Case, Contest, Timed, now
+from benchmarks.inputs import job, preset_for, size_of
+from calkit import Csr
+from calkit.classifiers import CLASSIFIERS, fit_classifier
+from calkit.classifiers.settings import settings_for
+
+# Either there is no early stop on these graphs, or these are too few epochs for one.
+EPOCHS = {"cora": 200, "pubmed": 50, "photo": 20, "cs": 20, "170 classes, 77 features": 10, "mostly hubs": 10}
+
+
+def training(classifier: str, name: str, epochs: int) -> Contest:
+    """calkit's time includes its set-up. The peers' sparse formats and dense features are built ahead."""
+    from benchmarks.plain import classifiers as plain
+
+    data, dataset = job(name), preset_for(name).removeprefix("paper/")
+    settings = settings_for(classifier, dataset, "standard", "baseline", featureless=False)
+    options = {"train": data.split.train, "validation": data.split.calibration, "dataset": dataset}
+
+    def fit(epochs: int) -> Any:
+        classes = data.logits.shape[1]
+        return fit_classifier(classifier, data.fresh_graph(), data.labels, classes, epochs=epochs, **options)
+
+    start = fit(3)
+    expected = start(data.graph)
+
+    def fit_plain(features: plain.Product) -> Timed:
+        model = plain.NETWORKS[classifier](data, features, start)
+        with torch.no_grad():
+            logits = model.eval()()
+        started = now()
+        plain.train(model, data, settings, epochs)
+        return Timed(now() - started, logits)
+
+    features = {"PyG, dense features": data.dense_features.matmul}
+    if isinstance(data.graph.features, Csr):
+        features["PyG, sparse features"] = plain.product_with(data.graph.features)
+    peers = {label: partial(fit_plain, product) for label, product in features.items()}
+    return Contest(lambda: fit(epochs) and expected, peers)
+
+
+def cases() -> Iterator[Case]:
+    for classifier in CLASSIFIERS:
+        for name, epochs in EPOCHS.items():
+            build = partial(training, classifier, name, epochs)
+            yield Case(
+                f"Training a {classifier.upper()}", f"{name}, {epochs} epochs", build, 3, size_of(name)
+            )
