@@ -10,6 +10,7 @@ from calkit.collections.celeba import ATTRIBUTES, LANDMARKS_68, find_published
 from calkit.collections.graphset import GraphSet
 from calkit.collections.tu import INDICATOR, tu_indicators
 from calkit.errors import InputError
+from calkit.io.paths import blaming
 from calkit.paper import PAPER_DATASETS
 
 TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
@@ -21,7 +22,8 @@ Reader = Callable[[], GraphSet]
 
 def is_collection(name_or_path: str | Path) -> bool:
     """Whether `load_collection` is the loader for this. Only folders are listed; no file is read."""
-    return _find_reader(str(name_or_path)) is not None
+    with blaming(name_or_path):
+        return _find_reader(str(name_or_path)) is not None
 
 
 def load_collection(name_or_path: str | Path) -> GraphSet:

@@ -59,11 +59,14 @@ def _label_columns(table: Table, smiles: Column, wanted: Sequence[str] | None) -
         if unknown := next((name for name in wanted if name not in by_name), None):
             raise InputError(f"there is no column {unknown!r}.{suggest(unknown, by_name)}")
         return [by_name[name] for name in wanted]
-    if named := table.called(names.LABEL):
-        return [named]
-    if flags := [column for column in table.without(smiles, table.index) if _is_mostly_flags(column)]:
-        return flags
-    raise InputError("no column holds labels. Call one 'label', or give columns of 0 and 1.")
+    named = table.called(names.LABEL)
+    flags = list(filter(_is_mostly_flags, table.without(smiles, named, table.index, table.named_ids())))
+    if named and flags:
+        message = f"The labels are taken from {named} alone, although {flags[0]} holds 0 and 1 too."
+        warnings.warn(f"{message} Rename it to use those instead.", CalibrationWarning, stacklevel=3)
+    if not named and not flags:
+        raise InputError("no column holds labels. Call one 'label', or give columns of 0 and 1.")
+    return [named] if named else flags
 
 
 def _is_mostly_flags(column: Column) -> bool:
@@ -88,17 +91,16 @@ def _classes(column: Column) -> tuple[NDArray, list[str]]:
     """Each row's class number, -1 where it is missing, and the classes in sorted order."""
     if _is_mostly_flags(column) and not column.is_called(names.LABEL):
         return _flags([column])[0], ["0", "1"]
-    if column.is_fractional:
-        raise InputError(
-            f"{column} has fractions, but calkit needs classes: it does not calibrate regression."
-        )
     if column.is_prose:
         cells = np.char.strip(column.text.to_pylist())
         known = ~np.isin(np.char.lower(cells), MISSING)
     else:
-        cells = column.require_numbers()
-        known = cells >= 0
-        cells = np.where(known, cells, 0).astype(int)
+        numbers = np.nan_to_num(column.require_numbers(), nan=-1)
+        for value in numbers[(numbers < -1) | (numbers > 1e15) | (numbers % 1 != 0)][:1]:
+            raise InputError(
+                f"{column} has {value:g}, which is no class. calkit does not calibrate regression."
+            )
+        cells, known = numbers.astype(int), numbers >= 0
     classes = np.unique(cells[known])
     if len(classes) < 2:
         raise InputError(f"{column} needs two classes or more. An empty cell or -1 marks a missing label.")

@@ -30,7 +30,7 @@ ARRAYS = {
     for role, words in SPLITS.items()
 }
 _ROLES = frozenset(
-    (*ID, *INDEX[1:], *LABEL, *SOURCE, *TARGET, *SPLIT, *ARRAYS["logits"][:1], "logit", "mask")
+    (*ID, *INDEX[1:], *LABEL, *SOURCE, *TARGET, *SPLIT, *ARRAYS["logits"][:1], "logit", "mask", "smiles")
 )
 
 _DECORATION = re.compile(

@@ -80,7 +80,8 @@ def test_molecules_as_people_save_them(tmp_path, data):
 
 
 def test_one_label_column_is_graph_classification(tmp_path):
-    named = read_smiles(table(tmp_path, "smiles,Class,flag\nC,base,0\nCC,acid,1\nCCC,,1\n"))
+    with pytest.warns(calkit.CalibrationWarning, match="'Class' alone"):
+        named = read_smiles(table(tmp_path, "smiles,Class,flag\nC,base,0\nCC,acid,1\nCCC,,1\n"))
     assert (named.class_names, named.labels.tolist()) == (("acid", "base"), [1, 0, -1])
     chosen = read_smiles(table(tmp_path, MOLECULES), labels=["sweet"])
     assert (chosen.task, chosen.labels.tolist()) == ("graph", [-1, 1, 0])
@@ -98,6 +99,8 @@ def test_a_bad_molecule_takes_its_own_label_with_it(tmp_path):
         ("formula,label\nC,1\nCC,0\n", "column called 'smiles'"),
         ("smiles,logp\nC,1.5\nCC,0.2\n", "no column holds labels"),
         ("smiles,y\nC,1.5\nCC,0.2\n", "regression"),
+        ("smiles,y\nC,inf\nCC,0\n", "no class"),
+        ("smiles,a,b\nC,yes,no\nCC,no,no\n", "no column holds labels"),
         ("smiles,a,b\n" + "C,0,1\n" * 20 + "C,2,0\n", "'a' has 2 in data row 21"),
         ("smiles,a,b\n" + "C,0,1\n" * 20 + "C,yes,0\n", "'a' has 'yes' in data row 21"),
         ("smiles,a,b\nC,-1,1\nCC,1,-1\n", "Write negatives as 0"),
