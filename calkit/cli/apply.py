@@ -69,7 +69,7 @@ def apply(
     if out is not None:
         calkit.io.write_predictions(out, predictions)
     if suspects is not None:
-        print(calkit.io.as_text(predictions.suspects(suspects)), end="")
+        typer.echo(calkit.io.as_text(predictions.suspects(suspects)), nl=False)
 
 
 def _require_suitable(

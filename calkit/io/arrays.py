@@ -63,8 +63,10 @@ def read_array(path: Path, role: str) -> Array:
                 f"it is damaged or holds Python objects, which are never unpickled. {fix}"
             ) from error
         raise InputError(f"it is damaged, or is no {path.suffix} file: {error}") from error
-    if isinstance(array.values, np.ndarray) and array.values.dtype.kind not in "biufUS":
-        raise InputError(f"it holds {array.values.dtype}, but numbers or text are needed.")
+    if isinstance(dtype := array.values.dtype, np.dtype) and (
+        dtype.kind not in "biufUS" or dtype.char == "g"
+    ):
+        raise InputError(f"it holds {dtype}, but text or real numbers of up to 64 bits are needed.")
     return array
 
 

@@ -62,11 +62,11 @@ def _unnamed_ends(table: Table) -> list[Column]:
     columns = table.columns
     if len(table) == 2 and len(columns) > MOST_UNNAMED_COLUMNS:
         # An edge_index that was written as two long lines.
-        return [Column(None, to_arrow([column.text[row].as_py() for column in columns])) for row in (0, 1)]
+        return [table.row(0), table.row(1)]
     if not 2 <= len(columns) <= MOST_UNNAMED_COLUMNS:
         count = f"{len(columns)} column{'s' * (len(columns) > 1)}"
         raise InputError(f"it has {count}, but an edge list has a source and a target on each line.")
-    if len(columns) > 2 and not columns[2].is_fractional and (len(table) == 2 or _counts_rows(columns[0])):
+    if len(columns) > 2 and not columns[2].is_fractional and _may_be_another_layout(table):
         raise InputError(
             f"it is unclear which of its {len(columns)} columns are the ends of the edges. "
             "Write one edge per line, under a header that calls two columns source and target."
@@ -74,6 +74,9 @@ def _unnamed_ends(table: Table) -> list[Column]:
     return columns[:2]
 
 
-def _counts_rows(column: Column) -> bool:
-    numbers = column.numbers
-    return numbers is not None and numbers[0] in (0, 1) and bool((np.diff(numbers) == 1).all())
+def _may_be_another_layout(table: Table) -> bool:
+    """An edge_index, an adjacency matrix, or a list whose first column counts the rows."""
+    if len(table) == 2 or all(column.is_flags for column in table.columns):
+        return True
+    first = table.columns[0].numbers
+    return first is not None and first[0] in (0, 1) and bool((np.diff(first) == 1).all())

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from calkit.errors import CalibrationWarning, InputError
 from calkit.io import names
 from calkit.io.arrow import Cells, to_arrow
-from calkit.io.cells import as_typed, is_word, parse_whole
+from calkit.io.cells import MISSING, as_typed, is_word, parse_whole
 from calkit.io.table import Column, Table
 
 SAMPLE_ROWS = 20
@@ -58,7 +58,7 @@ def _is_header(
 ) -> bool | None:
     """None if it cannot be told."""
     samples = [[other[place] for other in below] for place in range(len(row))]
-    numbers = [cell for cell in row if cell and not is_word(cell)]
+    numbers = [cell for cell in row if cell.casefold() not in MISSING and not is_word(cell)]
     if _counts_columns(row, numbers, samples):
         if row in (("0",), ("0", "1")):
             message = (

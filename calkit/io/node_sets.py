@@ -44,17 +44,28 @@ def _is_mask(column: Column) -> bool:
     return len(column.cells) > 2 and column.is_flags
 
 
+def _names_splits(column: Column) -> bool:
+    words = {word for spellings in names.SPLITS.values() for word in spellings}
+    cells = [cell.strip().lower() for cell in column.text[:100].to_pylist()]
+    return 2 * sum(cell in words for cell in cells) > len(cells)
+
+
 def _from_table(table: Table, role: str) -> tuple[Column | None, np.ndarray | None]:
     """The ids, and which rows are chosen (None: all)."""
-    ids, split = table.named_ids(), table.called(names.SPLIT)
+    if len(table) == 1 and not table.has_header:
+        table = Table([table.row(0)])
+    ids, split = (
+        table.named_ids(),
+        table.called(names.SPLIT) or next(filter(_names_splits, table.columns), None),
+    )
     others = table.without(ids, table.index, table.called(names.LABEL))
     flags = [column for column in others if _is_mask(column)]
     ids = ids or next((c for c in others if c not in flags and c is not split), table.index)
     if split is not None and split not in flags:
         return ids, _in_split(split, role)
     if not flags:
-        if ids is None:
-            raise InputError("it has no column of ids and no mask.")
+        if ids is None or (len(others) > 1 and not table.has_header):
+            raise InputError("one column of ids, or a mask, is needed. Call the column of ids id.")
         return ids, None
     return ids, _mask_for(role, flags).require_numbers() == 1
 

@@ -114,6 +114,10 @@ class Table:
     def without(self, *dropped: Column | None) -> list[Column]:
         return [column for column in self.columns if column not in dropped]
 
+    def row(self, place: int) -> Column:
+        """A list that was written along a line."""
+        return Column(None, to_arrow([column.text[place].as_py() for column in self.columns]))
+
     def named_ids(self) -> Column | None:
         """The column whose name says that it holds ids. A class called "name" has fractional scores."""
         others = (c for c in self.columns if c.name and names.names_ids(c.name) and not c.is_fractional)

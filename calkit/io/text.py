@@ -32,7 +32,7 @@ def read_text(path: Path, known: Cells | None) -> Table:
     if len(columns) == 1:
         _refuse_unsplit(columns[0], delimiter)
         if split := _split_at_whitespace(columns[0]):
-            columns, titles = split[0], titles + split[1]
+            columns, delimiter, titles = split[0], " ", titles + split[1]
     elif delimiter == ",":
         _refuse_split_numbers(columns)
     columns, blank_rows = _drop_blank_rows(columns)
@@ -84,7 +84,9 @@ def _read_cells(text: str) -> tuple[list[Cells], str, list[str]]:
         except duckdb.Error as error:
             if line := re.search(r"Original Line: (.*)\nExpected Number", str(error)):
                 raise _ragged(line[1]) from error
-            raise InputError("its lines form no table. Check that every quote is closed.") from error
+            raise InputError(
+                "its lines form no table. Is a quote left open, or a line longer than 2 MB?"
+            ) from error
     empty = to_arrow([""])[0]
     filled = [cells.fill_null(empty) if cells.null_count else cells for cells in table.columns]
     return filled, delimiter, text.split("\n", skipped)[:skipped]

@@ -136,16 +136,17 @@ def test_the_direction_of_edges_is_remembered(toy, run):
     np.testing.assert_allclose(load_inputs(probs="out.npz").probs, expected, atol=1e-5)
 
 
-def test_several_labels_per_item(toy, run):
+@pytest.mark.parametrize("spec", ["vs", "evidence"])
+def test_several_labels_per_item(toy, run, spec):
     labels = torch.eye(4)[toy.labels]
     labels[::7, 1] = -1
     pd.DataFrame(labels, IDS, CLASSES).iloc[:, ::-1].replace(-1, np.nan).to_csv("labels.csv")
-    run(*FIT, "--multilabel", "-c", "vs", "--out", "model.safetensors")
+    run(*FIT, "--multilabel", "-c", spec, "--out", "model.safetensors")
     run(*APPLY, "--out", "out.csv")
     scores = json.loads(
         run("evaluate", "--probs", "out.csv", "--labels", "labels.csv", "--multilabel", "--json")
     )
-    model = calkit.calibrator("vs").fit(
+    model = calkit.calibrator(spec).fit(
         None, toy.logits, labels, calibration=toy.calibration, multilabel=True
     )
     expected = calkit.evaluate(labels, probs=model.predict_proba(None, toy.logits), multilabel=True)

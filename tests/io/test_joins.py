@@ -43,6 +43,10 @@ def test_names_for_unnamed_columns_are_given_or_borne_out_by_the_scores(load):
     ]
 
 
+def test_a_class_may_be_called_na(load):
+    assert load(logits="EU,NA\n" + BARE, labels="label\nEU\nNA\n?\n").labels.tolist() == [0, 1, -1]
+
+
 def test_classes_numbered_from_one(load):
     with pytest.raises(InputError, match="numbered from 0 to 1"):
         load(logits=BARE, labels="1\n2\n2\n")
@@ -69,6 +73,9 @@ def test_a_first_column_of_known_ids_is_no_feature(load):
     "chosen",
     [
         "30\n10\n",
+        "30, 10\n",
+        "30 val\n20 train\n10 val\n",
+        "id,use\n30,val\n20,train\n10,val\n",
         "id,mask\n30,True\n20,False\n10,True\n",
         "id,train,val\n30,0,1\n20,1,0\n10,0,1\n",
         "id,split\n30,Val\n20,train\n10,val\n",
@@ -98,6 +105,7 @@ def test_several_labels_per_item(load):
     ("files", "cause"),
     [
         ({"edges": "10,20\n20,40\n"}, "node 40 is not among the 3 nodes"),
+        ({"train": "10 20\n30 20\n"}, "one column of ids"),
         ({"labels": "0\n1\n1\n"}, "it has no ids"),
         ({"labels": "id,label\n10,emu\n"}, "'emu' is none of the classes"),
         ({"labels": "id,label\n10,cat\n10,dog\n"}, "id 10 occurs 2 times"),

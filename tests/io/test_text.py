@@ -141,6 +141,7 @@ def test_ids_and_labels_never_become_logits(load, logits):
         ("edges", "0,1\n" * 30_000 + "1,2,3\n" + "0,1\n" * 30_000, "'1,2,3' does not have as many fields"),
         ("edges", "a,b\n0,1\n1,\n", "empty cell"),
         ("edges", "a,b\nann,bob\nbob,cy\n", "may be a header or data"),
+        ("edges", "0,1,1\n1,0,0\n1,0,0\n", "unclear which"),
         ("logits", "", "no rows"),
         ("logits", "0,5;1,5\n0,25;-1,5\n", "decimal commas"),
         ("logits", "z\n0,5\n0,25\n1,5\n", "'z' does not have as many fields"),
