@@ -26,12 +26,11 @@ class Sample:
 
     @classmethod
     def of(cls, problem: Problem) -> Self:
-        logits = problem.context.logits
-        parts = problem.calibration.split(max(_BLOCK // logits.shape[1], 64))
-        return cls(
-            [logits.index_select(0, rows).numpy(force=True).T.copy() for rows in parts],
-            [problem.labels.index_select(0, rows).numpy(force=True) for rows in parts],
-        )
+        tensors = problem.context.logits, problem.labels, problem.calibration
+        logits, labels, rows = (tensor.numpy(force=True) for tensor in tensors)
+        step = max(_BLOCK // logits.shape[1], 64)
+        parts = [rows[start : start + step] for start in range(0, len(rows), step)]
+        return cls([logits.take(part, 0).T.copy() for part in parts], [labels[part] for part in parts])
 
     @cached_property
     def rows(self) -> int:
@@ -130,25 +129,29 @@ def fit_affine(
 ) -> tuple[NDArray, NDArray]:
     """The W and b of least NLL(z + W z + b) + sum(penalty * W^2) + bias_penalty * |b - usual_bias|^2.
 
-    W has the shape of `penalty`: it is a matrix, or only a diagonal.
+    W has the shape of `penalty`: it is a matrix, or only a diagonal. A class that no row has takes no
+    part, since the fit would learn never to predict it.
     """
     from scipy.optimize import minimize
 
     ridge = np.append(penalty, np.full(sample.classes, bias_penalty))
-    curvature = sum(_against(doubt(z + usual_bias[:, None]), z * z, penalty.ndim) for z in sample.blocks)
+    present = np.bincount(np.concatenate(sample.labels), minlength=sample.classes) > 0
+    start = np.where(present, usual_bias, -np.inf)
+    curvature = sum(_against(doubt(z + start[:, None]), z * z, penalty.ndim) for z in sample.blocks)
     # In these units every parameter has about the same curvature, which saves most of the iterations.
     unit = 1 / np.sqrt(curvature / sample.rows + 2 * ridge + 1e-8)
 
-    def parameters(point: NDArray) -> tuple[NDArray, NDArray]:
+    def parameters(point: NDArray, bias: NDArray) -> tuple[NDArray, NDArray]:
         values = (unit * point).astype(np.float32)
-        return values[: penalty.size].reshape(penalty.shape), values[penalty.size :] + usual_bias
+        return values[: penalty.size].reshape(penalty.shape), values[penalty.size :] + bias
 
     def objective(point: NDArray) -> tuple[float, NDArray]:
-        (nll, gradient), values = _affine_nll(sample, *parameters(point)), unit * point
+        (nll, gradient), values = _affine_nll(sample, *parameters(point, start)), unit * point
         return nll + ridge @ values**2, unit * (gradient + 2 * ridge * values)
 
     limits = {"ftol": 1e-8, "gtol": 1e-4, "maxiter": 500}
-    return parameters(minimize(objective, np.zeros(len(unit)), jac=True, method="L-BFGS-B", options=limits).x)
+    best = minimize(objective, np.zeros(len(unit)), jac=True, method="L-BFGS-B", options=limits).x
+    return parameters(best, usual_bias)
 
 
 def doubt(block: NDArray) -> NDArray:

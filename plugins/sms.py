@@ -1,6 +1,6 @@
 """Structured matrix scaling (Berta et al., arXiv 2511.03685): z' = (I + W) u + b.
 
-u is the logarithm of the temperature-scaled probabilities, with a little of the uniform distribution mixed in.
+u is the log of the temperature-scaled probabilities, with a little of the uniform distribution mixed in.
 """
 
 from typing import Any
@@ -32,7 +32,7 @@ class ClassMatrix(torch.nn.Module):
 
 
 class StructuredMatrixScaling(calkit.IterativeCalibrator):
-    """A matrix and a bias on the log-probabilities, drawn towards temperature scaling. It may change predictions.
+    """A matrix and a bias on log-probabilities, drawn towards temperature scaling. It may change predictions.
 
     Each of b, the diagonal of W and the rest of W has a ridge of `penalty` * its size / items.
     """
