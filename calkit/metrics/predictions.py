@@ -6,22 +6,17 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from calkit.checks import as_labels, as_logits, as_nodes, as_probs, as_scores, require_one_of
 from calkit.errors import InputError
-from calkit.metrics.bins import WIDTH_BINS, Floats, Integers, width_bin
+from calkit.metrics.bins import WIDTH_BINS, Integers, width_bin
 from calkit.metrics.forecast import Forecast
+from calkit.metrics.rows import blocks_of, score_rows
 
 if TYPE_CHECKING:
     from calkit.graph import Graph
-
-# A probability of exactly 0 for the true class costs 87.3 nats, not infinity.
-_SMALLEST = torch.finfo(torch.float32).tiny
-# Tables are exponentiated this many entries at a time, which stay in the cache.
-_BLOCK = 1 << 17
 
 
 @dataclass
@@ -36,66 +31,26 @@ class Predictions:
 class MultiClass(Predictions):
     """One class per item. The forecast is the confidence that the top class is right."""
 
-    @cached_property
-    def _top(self) -> Tensor:
-        return self.table.amax(1, keepdim=True)
-
-    @cached_property
-    def _at_label(self) -> np.ndarray:
-        return self.table.gather(1, self.labels[:, None]).numpy()[:, 0]
-
-    def _odds(self) -> Iterator[Tensor]:
-        """exp(logits - their maximum), in blocks of rows."""
-        rows = max(_BLOCK // self.table.shape[1], 1)
-        for start in range(0, len(self.table), rows):
-            yield (self.table[start : start + rows] - self._top[start : start + rows]).exp_()
-
-    def _prob_blocks(self) -> Iterator[Tensor]:
-        if not self.is_logits:
-            return iter([self.table])
-        return (odds.div_(odds.sum(1, keepdim=True)) for odds in self._odds())
-
-    @cached_property
-    def _confidence(self) -> Floats:
-        if not self.is_logits:
-            return self._top.numpy()[:, 0].astype(np.float64)
-        # Summed in float64, confidences above 1 - 1e-7 keep their order.
-        ones = torch.ones(self.table.shape[1], dtype=torch.float64)
-        return torch.cat([odds.double() @ ones for odds in self._odds()]).reciprocal_().numpy()
-
-    @cached_property
-    def forecasts(self) -> list[Forecast]:
-        right = self._at_label == self._top.numpy()[:, 0]
-        # argmax is slow, and needed only where two classes can tie for the top.
-        doubtful = np.flatnonzero(right & (self._confidence < 0.51))
-        right[doubtful] = self.table.numpy().take(doubtful, 0).argmax(1) == self.labels.numpy()[doubtful]
-        return [Forecast(self._confidence, right, self.degree)]
-
-    @cached_property
-    def _log_likelihood(self) -> np.ndarray:
-        if self.is_logits:
-            return np.log(self._confidence) + (self._at_label - self._top.numpy()[:, 0])
-        return np.log(np.maximum(self._at_label, _SMALLEST))
+    def __init__(self, table: Tensor, is_logits: bool, labels: Tensor, degree: Integers | None) -> None:
+        super().__init__(table, is_logits, labels, degree)
+        self._rows = score_rows(table, is_logits, labels)
+        self.forecasts = [Forecast(self._rows.confidence, self._rows.right, degree)]
 
     def accuracy(self) -> float:
-        return np.count_nonzero(self.forecasts[0].outcome) / len(self.labels)
+        return np.count_nonzero(self._rows.right) / len(self._rows.right)
 
     def nll(self) -> float:
-        return 0 - _total(self._log_likelihood) / len(self.labels)
+        return self._rows.total_nll / len(self._rows.right)
 
     def brier(self) -> float:
-        """The mean of sum_k (p_k - [y = k])^2 = sum_k p_k^2 - 2 p_y + 1."""
-        squares = sum(_total_of_squares(block) for block in self._prob_blocks())
-        likelihood = np.exp(self._log_likelihood) if self.is_logits else self._at_label
-        return max((squares - 2 * _total(likelihood)) / len(self.labels) + 1, 0)
+        return max(self._rows.total_brier / len(self._rows.right), 0)
 
     def classwise_ece(self) -> float:
         """The mean over classes of the equal-width ECE of "this item is of that class"."""
         n, classes = self.table.shape
-        excess, masses, start = np.zeros(classes * WIDTH_BINS), np.zeros(classes), 0
-        for block in self._prob_blocks():
-            probs, labels = block.numpy(), self.labels.numpy()[start : start + len(block)]
-            start += len(block)
+        excess, masses = np.zeros(classes * WIDTH_BINS), np.zeros(classes)
+        for block, truth in blocks_of(self.table, self.labels):
+            probs, labels = (block.softmax(1) if self.is_logits else block).numpy(), truth.numpy()
             true = probs[np.arange(len(probs)), labels].astype(np.float64)
             excess -= np.bincount(labels * WIDTH_BINS + width_bin(true), minlength=len(excess))
             # Most entries of a wide table are in the first bin, which can be had as the remainder.
@@ -134,17 +89,6 @@ class MultiLabel(Predictions):
         logits = self.table if self.is_logits else as_scores(None, self.table, multilabel=True)
         losses = binary_cross_entropy_with_logits(logits, self.labels.to(logits), reduction="none")
         return losses.numpy().mean(where=self.labels.numpy() >= 0, dtype=np.float64)
-
-
-def _total(values: np.ndarray) -> float:
-    return float(np.add.reduce(values, dtype=np.float64))
-
-
-def _total_of_squares(table: Tensor) -> float:
-    # Short dot products keep float32's rounding error near 1e-7 with no copy of the table.
-    flat = table.numpy().ravel()
-    pieces = (flat[start : start + 16384] for start in range(0, len(flat), 16384))
-    return sum(float(piece @ piece) for piece in pieces)
 
 
 def read_predictions(

@@ -98,7 +98,7 @@ CALKIT_INLINE void score(const ScoreRows& op, int64_t first, int rows, ScoreTota
 
 template <>
 void run(const ScoreRows& shared, const Launch& launch) {
-  std::vector<ScoreTotals> parts(parts_for(shared.table.rows * ceil_div(shared.table.columns, kLanes)));
+  std::vector<ScoreTotals> parts(parts_for(4 * shared.table.rows * ceil_div(shared.table.columns, kLanes)));
   for_ranges(shared.table.rows, parts.size(), launch, [&](int64_t part, int64_t begin, int64_t end) {
     const ScoreRows op = shared;
     ScoreTotals totals;

@@ -1,0 +1,53 @@
+"""The one pass over a table of predictions that most scores need."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from calkit.metrics.bins import Flags, Floats
+from calkit.ops.backend import extension, launch, runs_natively
+
+# A probability of exactly 0 for the true class costs 87.3 nats, not infinity.
+_SMALLEST = torch.finfo(torch.float32).tiny
+_BLOCK = 1 << 16
+
+
+class ScoredRows(NamedTuple):
+    confidence: Floats
+    right: Flags
+    """Whether the first class of the largest probability is the label."""
+    total_nll: float
+    total_brier: float
+
+
+def blocks_of(table: Tensor, labels: Tensor) -> "zip[tuple[Tensor, Tensor]]":
+    """The rows and their labels, in parts that stay in the cache."""
+    rows = max(_BLOCK // table.shape[1], 1)
+    return zip(table.split(rows), labels.split(rows), strict=True)
+
+
+def score_rows(table: Tensor, is_logits: bool, labels: Tensor) -> ScoredRows:
+    """Scores checked logits or probabilities on the CPU."""
+    if table.dtype == torch.float32 and runs_natively(table):
+        arguments = table.contiguous(), is_logits, labels.contiguous()
+        return ScoredRows(*extension.module.score_rows(*arguments, launch(table)))
+    parts = [_portable(block, is_logits, truth) for block, truth in blocks_of(table, labels)]
+    confidence, right, nll, brier = zip(*parts, strict=True)
+    return ScoredRows(np.concatenate(confidence), np.concatenate(right), sum(nll), sum(brier))
+
+
+def _portable(block: Tensor, is_logits: bool, labels: Tensor) -> ScoredRows:
+    # With the classes first, a sum over them adds whole vectors.
+    values, at_label = block.T.contiguous().double(), labels[None]
+    if is_logits:
+        values = values - values.amax(0)
+        odds = values.exp()
+        total = odds.sum(0)
+        probs, nll = odds.div_(total), total.log() - values.gather(0, at_label)
+    else:
+        probs, nll = values, -values.gather(0, at_label).clamp(min=_SMALLEST).log()
+    brier = probs.ravel() @ probs.ravel() - 2 * probs.gather(0, at_label).sum() + len(labels)
+    right = block.numpy().argmax(1) == labels.numpy()
+    return ScoredRows(probs.amax(0).numpy(), right, nll.sum().item(), brier.item())
