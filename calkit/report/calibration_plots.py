@@ -54,6 +54,9 @@ def plot_reliability(
         )
         axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.8, linestyle="--")
         lines["in distribution"] = _reliability_line(axes, bins, colour(0))
+        if not shifted:
+            x, y = lines["in distribution"].get_data()
+            axes.fill_between(x, x, y, color=colour(0), alpha=0.15, linewidth=0)
         for index, (shift, others) in enumerate((shifted or {}).items(), 1):
             if name in others:
                 bins = _pooled(others[name], "reliability", _DIAGNOSTICS)

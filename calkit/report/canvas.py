@@ -31,7 +31,7 @@ def colour(index: int) -> str:
     return _COLOURS[index % len(_COLOURS)]
 
 
-def styles(names: Iterable[str]) -> dict[str, dict[str, str]]:
+def styles(names: Iterable[str]) -> dict[str, dict[str, Any]]:
     """A colour and marker for each name; the uncalibrated model is grey."""
     methods = [name for name in dict.fromkeys(names) if name != UNCALIBRATED]
     chosen = {
@@ -92,7 +92,7 @@ def legend(figure: Figure, handles: Mapping[str, Artist]) -> None:
     columns = math.ceil(len(labels) / max(int((figure.get_figheight() - 0.4) / 0.19), 1))
     make_room(figure, right=columns * (0.7 + text_width(labels)))
     corner = (width / figure.get_figwidth(), 1 - 0.25 / figure.get_figheight())
-    options = {"loc": "upper left", "ncols": columns, "frameon": False, "fontsize": 9}
+    options: dict[str, Any] = {"loc": "upper left", "ncols": columns, "frameon": False, "fontsize": 9}
     figure.legend(list(handles.values()), labels, bbox_to_anchor=corner, **options)
 
 

@@ -69,6 +69,7 @@ def _markdown(tables: list[Table], failures: list[str]) -> str:
         lines.append(line(["---", *["--:"] * len(table.columns)]))
         for name, cells in table.rows:
             lines.append(line([escaped(name), *(_with_floor(cell, "**{}**") for cell in cells)]))
+        lines += ["", escaped(table.remark)] * bool(table.remark)
     if failures:
         lines += ["", "## Failed", "", *(f"- {escaped(failure)}" for failure in failures)]
     return "\n".join(lines) + "\n"

@@ -15,7 +15,6 @@ from calkit.report import tables
 from calkit.report.calibration_plots import plot_degree, plot_reliability
 from calkit.report.expert_plots import plot_expert_graph, plot_expert_selection, plot_gate_weights
 from calkit.report.summary import (
-    FEWEST_RUNS,
     UNCALIBRATED,
     Comparison,
     Method,
@@ -23,6 +22,7 @@ from calkit.report.summary import (
     failure_lines,
     grouped,
     shift_name,
+    warning_lines,
 )
 from calkit.report.sweep_plots import plot_costs, plot_learning_curves
 
@@ -67,7 +67,7 @@ def render_page(results: Mapping[str, Any], settings: Sequence[Setting]) -> str:
         pictures=pictures,
         costs=costs,
         tables=tables,
-        finding=_finding,
+        warning_lines=warning_lines,
     )
 
 
@@ -75,24 +75,6 @@ def _image(figure: Figure) -> str:
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
-
-
-def _finding(setting: Setting) -> str:
-    """The table's main result in a sentence or two."""
-    ranking = setting.main.ranked("nll")
-    if len(ranking) < 2:
-        return ""
-    best, *others = ranking
-    baseline = next((method for method in setting.main.methods if method.calibrator == UNCALIBRATED), best)
-    text = f"{best.name} has the lowest NLL, {tables.number(best.mean('nll'), 'nll')}"
-    if baseline is not best:
-        text += f" against {tables.number(baseline.mean('nll'), 'nll')} for {baseline.name}"
-    if setting.runs < FEWEST_RUNS:
-        return f"{text}. It takes {FEWEST_RUNS} runs to test whether that is more than chance."
-    if close := [method.name for method in others if not best.beats(method, "nll")]:
-        more = f" and {len(close) - 3} more" if len(close) > 3 else ""
-        return f"{text}, but these runs do not separate it from {', '.join(close[:3])}{more}."
-    return f"{text}, and a paired test puts it ahead of every other method."
 
 
 def _diagnostics(methods: Sequence[Method]) -> dict[str, list[Any]]:
@@ -107,14 +89,23 @@ def _plotted(comparison: Comparison) -> list[Method]:
     return [method for method in comparison.methods if method is first or method.name in best]
 
 
+def _plotted_shifts(setting: Setting) -> list[str]:
+    """The first test set, which is in distribution, and the others on which the baseline does worst."""
+    first, *others = setting.shifts
+    others.sort(key=lambda shift: -(setting.shifts[shift].methods[0].mean("nll") or 0))
+    return [shift for shift in setting.shifts if shift in (first, *others[: PLOTTED_SHIFTS - 1])]
+
+
 def _pictures(setting: Setting, curves: Sequence[Any]) -> Iterator[Picture]:
-    shifts = list(setting.shifts)[:PLOTTED_SHIFTS]
+    shifts = _plotted_shifts(setting)
     if methods := _diagnostics(_plotted(setting.main)):
         shifted = {shift_name(shift): _diagnostics(setting.shifts[shift].methods) for shift in shifts[1:]}
         caption = "All runs pooled. Above the diagonal a model is under-confident, below it over-confident. "
         caption += "Grey bars are the share of predictions in each bin; hollow dots are bins with few."
         if len(setting.main.methods) > PLOTTED_METHODS:
             caption += f" Shown are the baseline and the {PLOTTED_METHODS - 1} methods with the lowest NLL."
+        if len(setting.shifts) > PLOTTED_SHIFTS:
+            caption += f" Figures show the {PLOTTED_SHIFTS - 1} hardest shifts."
         yield Picture("Reliability", caption, [_image(plot_reliability(methods, shifted))])
         if on_graph := {name: runs for name, runs in methods.items() if "degree" in runs[0]}:
             caption = "A slope means that nodes of low and of high degree need different corrections."

@@ -10,7 +10,8 @@ import numpy as np
 from calkit.metrics.catalog import SCORES, Score
 
 Row = Mapping[str, Any]
-Item, Key = TypeVar("Item"), TypeVar("Key", bound=Hashable)
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 
 UNCALIBRATED, NO_SHIFT = "uncalibrated", "none"
 LEVEL, FEWEST_RUNS = 0.05, 3
@@ -56,6 +57,11 @@ class Method:
     def mean(self, key: str) -> float | None:
         values = self.values(key)
         return sum(values.values()) / len(values) if values else None
+
+    def typical(self, key: str) -> float | None:
+        """What tables show: the mean, but for time the median, since a first fit also pays for imports."""
+        values = list(self.values(key).values())
+        return float(np.median(values)) if values and key == "fit_seconds" else self.mean(key)
 
     def spread(self, key: str) -> float | None:
         """The sample standard deviation over runs."""
@@ -173,10 +179,17 @@ def summarize(results: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _statistics(method: Method) -> dict[str, float | None]:
-    statistics = {}
+    statistics: dict[str, float | None] = {}
     for key in filter(method.values, MEASURES):
         statistics |= {key: method.mean(key), f"{key}_std": method.spread(key)}
     return statistics
+
+
+def warning_lines(rows: Iterable[Row]) -> list[str]:
+    """Each warning once, with the calibrators that gave it."""
+    pairs = dict.fromkeys((note, row["calibrator"]) for row in rows for note in row.get("warnings", ()))
+    by_note = grouped(pairs, lambda pair: pair[0])
+    return [printable(f"{', '.join(name for _, name in givers)}: {note}") for note, givers in by_note.items()]
 
 
 def failure_lines(results: Mapping[str, Any]) -> list[str]:

@@ -14,7 +14,7 @@ _COSTS = {"fit_seconds": "Time to fit, s", "peak_memory_mb": "Peak memory, MB"}
 
 
 def plot_costs(results: Mapping[str, Any]) -> Figure:
-    """Each calibrator's mean time to fit and peak memory on each dataset."""
+    """Each calibrator's median time to fit and peak memory on each dataset."""
     rows = [row for row in results["rows"] if row["calibrator"] != UNCALIBRATED]
     keys = [key for key in _COSTS if any(row.get(key) for row in rows)]
     datasets = grouped(rows, lambda row: row["dataset"] + " (generated)" * bool(row.get("generated")))
@@ -27,12 +27,12 @@ def plot_costs(results: Mapping[str, Any]) -> Figure:
             measured = grouped((row for row in group if row.get(key)), lambda row: row["calibrator"])
             offsets = np.linspace(-0.3, 0.3, len(measured) + 2)[1:-1]
             for offset, (name, runs) in zip(offsets, measured.items(), strict=True):
-                mean = np.mean([row[key] for row in runs])
-                (dots[name],) = axes.plot(mean, height + offset, linestyle="", markersize=5, **style[name])
+                median = np.median([row[key] for row in runs])
+                (dots[name],) = axes.plot(median, height + offset, linestyle="", markersize=5, **style[name])
         axes.set(xscale="log", ylim=(len(datasets) - 0.5, -0.5), yticks=[])
         low, high = np.log10(axes.get_xlim())
         axes.set_xlim(10 ** np.floor(low), 10 ** np.ceil(high))
-        axes.xaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_locator=NullLocator())
+        axes.xaxis.set(major_formatter=StrMethodFormatter("{x:,g}"), minor_locator=NullLocator())
         title(axes, _COSTS[key])
     names = [literal(name) for name in datasets]
     grid[0].set_yticks(range(len(names)), names)

@@ -4,11 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from calkit.report.summary import FEWEST_RUNS, LEVEL, MEASURES, Comparison, Method, Setting, shift_name
+from calkit.report.summary import (
+    FEWEST_RUNS,
+    LEVEL,
+    MEASURES,
+    UNCALIBRATED,
+    Comparison,
+    Method,
+    Setting,
+    shift_name,
+)
 
 ESSENTIAL = ("accuracy", "map", "nll", "ece", "ece_degree", "changed")
-FURTHER = ("fit_seconds", "brier", "auroc", "ece_smooth")
+FURTHER = ("fit_seconds", "brier", "auroc", "ece_smooth", "peak_memory_mb")
 _DECIMALS = {"accuracy": 1, "map": 1, "auroc": 1, "changed": 1, "nll": 3, "brier": 3, "fit_seconds": 3}
+_DECIMALS["peak_memory_mb"] = 0
 
 LEGEND = (
     "Mean ± standard deviation over runs; all scores but NLL and Brier in percent. ECE has 10 equal-mass "
@@ -23,6 +33,8 @@ class Cell(NamedTuple):
     spread: str = ""
     floor: str = ""
     wins: bool = False
+    bar: float | None = None
+    """For a score that should be low: its share of the worst method's."""
 
     @property
     def value(self) -> str:
@@ -40,6 +52,7 @@ class Table:
     title: str
     names: list[str]
     columns: list[Column]
+    remark: str = ""
 
     @property
     def rows(self) -> list[tuple[str, list[Cell]]]:
@@ -58,12 +71,13 @@ def number(value: float | None, key: str) -> str:
 def _cell(comparison: Comparison, method: Method | None, key: str) -> Cell:
     if method is None or not method.values(key):
         return Cell()
-    score = MEASURES[key]
+    score, worst = MEASURES[key], comparison.ranked(key)[-1].mean(key)
     return Cell(
-        number(method.mean(key), key),
+        number(method.typical(key), key),
         number(method.spread(key), key) if score.better else "",
         number(method.mean(score.floor), key) if score.floor else "",
         comparison.winners.get(key) is method,
+        (method.mean(key) or 0) / worst if worst and score.better == "lower" else None,
     )
 
 
@@ -84,6 +98,25 @@ def count_of(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
+def finding(setting: Setting) -> str:
+    """The table's main result in a sentence or two."""
+    ranking = setting.main.ranked("nll")
+    if len(ranking) < 2:
+        return ""
+    best, *others = ranking
+    baseline = next((method for method in setting.main.methods if method.calibrator == UNCALIBRATED), best)
+    text = f"{best.name} has the lowest NLL, {number(best.mean('nll'), 'nll')}"
+    if baseline is not best:
+        loss = f" with {baseline.name} and" * (len(setting.losses) > 1)
+        text += f" against {number(baseline.mean('nll'), 'nll')}{loss} without calibration"
+    if setting.runs < FEWEST_RUNS:
+        return f"{text}. It takes {FEWEST_RUNS} runs to test whether that is more than chance."
+    if close := [method.name for method in others if not best.beats(method, "nll")]:
+        more = f" and {len(close) - 3} more" if len(close) > 3 else ""
+        return f"{text}, but {setting.runs} runs do not separate it from {', '.join(close[:3])}{more}."
+    return f"{text}, and a paired test puts it ahead of every other method."
+
+
 def score_table(setting: Setting) -> Table:
     """Methods by scores, on the first test set."""
     comparison = setting.main
@@ -97,7 +130,7 @@ def score_table(setting: Setting) -> Table:
         )
         for key in filter(comparison.has, ESSENTIAL + FURTHER)
     ]
-    return Table(f"{setting.name}, {count_of(setting.runs, 'run')}", names, columns)
+    return Table(f"{setting.name}, {count_of(setting.runs, 'run')}", names, columns, finding(setting))
 
 
 def shift_tables(setting: Setting) -> list[Table]:

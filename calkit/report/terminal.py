@@ -43,7 +43,7 @@ def print_scores(scores: Mapping[str, float], console: Console | None = None) ->
     table.add_column("key", style="dim")
 
     def shown(key: str | None) -> str:
-        if key not in scores:
+        if key is None or key not in scores:
             return ""
         return f"{scores[key]:.2%}" if SCORES[key].percent else f"{scores[key]:#.4g}"
 
@@ -77,7 +77,8 @@ def _width(column: Column) -> int:
 
 def _shortened(names: list[str], width: int) -> tuple[list[str], list[str]]:
     """Names of at most `width`, and footnotes with those that had to be cut."""
-    short, notes = [], []
+    short: list[str] = []
+    notes: list[str] = []
     for name in names:
         if cell_len(name) > width:
             mark = f" [{len(notes) + 1}]"
@@ -116,4 +117,6 @@ def _print(table: Table, console: Console) -> None:
         console.print(frame)
     for note in notes:
         console.print(Text(note, "dim"), soft_wrap=True)
+    if table.remark:
+        console.print(Text(table.remark))
     console.print()
