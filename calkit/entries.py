@@ -105,7 +105,7 @@ def _require_known_hooks(plugin: Plugin, manager: pluggy.PluginManager) -> None:
         marks = manager.parse_hookimpl_opts(plugin.hooks, name)
         if marks is None and not name.startswith("calkit_"):
             continue
-        if ((marks or {}).get("specname") or name) not in HOOKS.values():
+        if ((marks and marks["specname"]) or name) not in HOOKS.values():
             raise PluginError(
                 f"The plugin {plugin.name} has the unknown hook {name}.{suggest(name, HOOKS.values())} "
                 f"The hooks are {', '.join(HOOKS.values())}."

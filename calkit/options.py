@@ -77,7 +77,7 @@ def _type_of(parameter: inspect.Parameter, factory: Any) -> Any:
         return parameter.annotation
     # A postponed annotation. Only the options' are resolved: the others may name imports made for mypy alone.
     owners = [c for c in getattr(factory, "__mro__", ()) if parameter.name in inspect.get_annotations(c)]
-    function = inspect.unwrap(factory.__init__ if isinstance(factory, type) else factory)
+    function = inspect.unwrap(factory.__init__ if isinstance(factory, type) else factory)  # type: ignore[misc]
     return eval(
         parameter.annotation, vars(sys.modules[owners[0].__module__]) if owners else function.__globals__
     )

@@ -1,6 +1,7 @@
 """The rules for calibrators."""
 
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.functional import cross_entropy
 
 from calkit.base import Calibrator
 from calkit.context import Shapes
@@ -15,6 +17,7 @@ from calkit.errors import InputError
 from calkit.fitting import seeded
 from calkit.iterative import IterativeCalibrator
 from calkit.problem import Problem, problems_of
+from calkit.replay import is_replayable
 from calkit.saving import load_calibrator
 from calkit.testing import samples
 from calkit.testing.probes import (
@@ -24,6 +27,7 @@ from calkit.testing.probes import (
     require_finite,
     require_gradients,
     require_no_late_state,
+    require_same_replayed,
 )
 from calkit.testing.rules import CPU, Rules, Subject
 from calkit.testing.samples import CLASSES, NODES, TEST, Sample, ordinary
@@ -147,6 +151,17 @@ def _tasks(subject: Subject) -> None:
     for task in [task for task in targets if task in model.tasks]:
         nodes: dict[str, Any] = sample.nodes | {"multilabel": task == "multilabel"}
         model.fit(None, sample.logits, targets[task], **nodes).predict_proba(None, sample.logits)
+
+
+@RULES.add("replayable")
+def _replayable(subject: Subject) -> None:
+    def make() -> tuple[Module, Callable[[], Tensor]]:
+        module, problem = _untrained(_made(subject))
+        batch = problem.batch(problem.calibration)
+        return module, lambda: cross_entropy(module(batch), batch.take(problem.labels))
+
+    if is_replayable(make()[0]):
+        require_same_replayed(make)
 
 
 @RULES.add("save and load")

@@ -1,11 +1,21 @@
 """The rules for losses."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from calkit.replay import is_replayable
 from calkit.testing import samples
-from calkit.testing.probes import gradients_of, require, require_close, require_finite, trainable
+from calkit.testing.probes import (
+    gradients_of,
+    require,
+    require_close,
+    require_finite,
+    require_same_replayed,
+    trainable,
+)
 from calkit.testing.rules import Rules, Subject
 from calkit.testing.samples import CLASSES, ordinary
 
@@ -90,3 +100,14 @@ def _missing_labels(subject: Subject) -> None:
         labels[::3, 1] = -1
         gradient = _gradient(_made(subject, labels), sample.logits, labels)
         require(not gradient[labels < 0].any(), "A missing label has a gradient.")
+
+
+@RULES.add("replayable")
+def _replayable(subject: Subject) -> None:
+    def make() -> tuple[Module, Callable[[], Tensor]]:
+        loss, sample = _made(subject), ordinary()
+        logits = torch.nn.ParameterList([sample.logits])
+        return logits, lambda: loss(logits[0], sample.labels)
+
+    if is_replayable(_made(subject)):
+        require_same_replayed(make)

@@ -1,10 +1,13 @@
 """The rules for experts and gates."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from calkit.batch import Batch
 from calkit.fitting import seeded
+from calkit.replay import is_replayable
 from calkit.testing import samples
 from calkit.testing.parts import Part, part_of
 from calkit.testing.probes import (
@@ -13,6 +16,7 @@ from calkit.testing.probes import (
     require_finite,
     require_gradients,
     require_no_late_state,
+    require_same_replayed,
     trainable,
 )
 from calkit.testing.rules import CPU, Rules, Subject
@@ -98,6 +102,12 @@ def _inputs_untouched(subject: Subject) -> None:
     _everywhere(part, sample)
     _in_training(part, sample)
     samples.require_untouched(sample)
+    batch, outputs = Batch(sample.context()), []
+    for each in batch, batch, Batch(ordinary().context()):
+        with seeded(1, CPU):
+            outputs.append(part.eval()(each))
+    if torch.equal(outputs[0], outputs[2]):  # otherwise "repeatable" fails, and says why
+        require_close(outputs[0], outputs[1], "It changes a cached input: a second pass on it differs")
 
 
 @RULES.add("repeatable")
@@ -125,6 +135,16 @@ def _no_label_leak(subject: Subject) -> None:
             with seeded(1, CPU):
                 outputs.append(_everywhere(part, sample)[node])
         require_close(outputs[-1], outputs[-2], "The output at a calibration node changes with its own label")
+
+
+@RULES.add("replayable")
+def _replayable(subject: Subject) -> None:
+    def make() -> tuple[Part, Callable[[], Tensor]]:
+        part, batch = part_of(subject, ordinary()), Batch(ordinary().context(), ROWS)
+        return part, lambda: part(batch).square().mean()
+
+    if is_replayable(make()[0].inner):
+        require_same_replayed(make)
 
 
 @RULES.add("save and load")

@@ -10,7 +10,8 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from calkit.context import Context
-from calkit.testing.rules import Broken
+from calkit.fitting import Schedule, descend, seeded
+from calkit.testing.rules import CPU, Broken
 
 
 def require(holds: Any, problem: str) -> None:
@@ -31,8 +32,8 @@ def trying(case: str) -> Iterator[None]:
 def require_close(first: Tensor, second: Tensor, problem: str) -> None:
     """Up to the rounding of sums that are taken in another order."""
     require(first.shape == second.shape, f"{problem}: {list(first.shape)} against {list(second.shape)}.")
-    close = torch.allclose(first, second, rtol=1e-4, atol=1e-4, equal_nan=True)
-    require(close, f"{problem}, by up to {float((first - second).detach().abs().max()):.2g}.")
+    if not torch.allclose(first, second, rtol=1e-4, atol=1e-4, equal_nan=True):
+        raise Broken(f"{problem}, by up to {float((first - second).detach().abs().max()):.2g}.")
 
 
 def require_finite(values: Tensor, what: str) -> None:
@@ -89,3 +90,13 @@ def require_no_late_state(module: Module, use: Callable[[], Any]) -> None:
     late = {name for name, shape in shapes().items() if before.get(name) != shape}
     late |= {name for name, tensor in module.named_parameters() if parameters.get(name) is not tensor}
     require(not late, f"A pass created or replaced {', '.join(sorted(late))}.")
+
+
+def require_same_replayed(make: Callable[[], tuple[Module, Callable[[], Tensor]]]) -> None:
+    """`make` gives a new module and what to minimise."""
+    curves = []
+    for replay in False, True:
+        with seeded(1, CPU):
+            module, value = make()
+            curves.append(torch.tensor(descend(module, value, value, Schedule(6, None, 0.01, replay=replay))))
+    require_close(curves[0], curves[1], "Replayed epochs differ from ordinary ones")

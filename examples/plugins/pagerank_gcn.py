@@ -15,6 +15,8 @@ def log_pagerank(graph):
 class PageRankGCN(torch.nn.Module):
     """Two graph convolutions on the logits and PageRank."""
 
+    replayable = True
+
     def __init__(self, shapes, *, hidden: calkit.Count = 16, dropout: calkit.Rate = 0.5):
         super().__init__()
         self.first = nn.FirstHop([nn.logits_input(shapes), nn.graph_input(log_pagerank)], hidden)

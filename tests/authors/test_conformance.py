@@ -1,5 +1,6 @@
 """Every built-in keeps the rules, and every rule catches a plugin that is broken for the purpose."""
 
+import itertools
 import random
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import calkit
+from calkit.nn import centred_logits
 from calkit.testing import ConformanceError
 from calkit.testing.checking import RULES
 
@@ -66,6 +68,7 @@ FAULTS = {
         lambda self, batch, out: out + self.training * random.random(),
     ],
     "no label leak": [lambda self, batch, out: out * (2 + batch.take(batch.context.known)[:, None])],
+    "replayable": [lambda self, batch, out: out * next(remembered(self, "epoch", itertools.count))],
     "save and load": [
         lambda self, batch, out: out * self.loose[0],
         lambda self, batch, out: (
@@ -76,6 +79,8 @@ FAULTS = {
 
 
 class Faulty(torch.nn.Linear):
+    replayable = True
+
     def __init__(self, shapes, columns, fault):
         super().__init__(shapes.classes, columns)
         self.fault, self.loose = fault, [torch.rand(())]
@@ -114,6 +119,8 @@ def peeking(self, graph, logits, labels, *, calibration, train):
 
 def loss(fault):
     class Loss(torch.nn.Module):
+        replayable = True
+
         def __init__(self, *, multilabel: bool = False):
             super().__init__()
             self.multilabel = multilabel
@@ -140,6 +147,7 @@ LOSS_FAULTS = {
     ),
     "inputs untouched": lambda self, z, y: nll(self, z.div_(2), y),
     "repeatable": lambda self, z, y: nll(self, z + torch.randn_like(z), y),
+    "replayable": lambda self, z, y: nll(self, z, y) * next(remembered(self, "epoch", itertools.count)),
     "missing labels": lambda self, z, y: nll(self, z, y.clamp(min=0)),
 }
 NOT_FOR_CALIBRATORS = ("shapes", "same on any rows", "no label leak")
@@ -167,11 +175,21 @@ BROKEN = [
     [pytest.param(*case, marks=[pytest.mark.slow] * (case[0] == "calibrator")) for case in BROKEN],
 )
 def test_a_broken_plugin_is_told_the_rule_and_the_fix(kind, rule, factory):
+    if rule == "replayable" and not calkit.backend_name(torch.device("cpu")).startswith("native"):
+        pytest.skip("the portable back end replays nothing")
     with pytest.raises(ConformanceError) as error:
         check(kind, factory)
     (failure,) = [failure for failure in error.value.failures if failure.rule == rule]
     assert f"{kind} {factory.__name__.strip('<>')} (plugin {factory.__module__})" in str(failure)
     assert f"'{rule}'" in str(error.value) and f"Fix: {failure.fix}" in str(error.value)
+
+
+def test_changing_a_cached_input_is_seen():
+    fault = expert(
+        lambda self, batch, out: out + batch.take(batch.context.cached(centred_logits).mul_(2))[:, :1]
+    )
+    with pytest.raises(ConformanceError, match="changes a cached input"):
+        check("expert", fault)
 
 
 def test_without_their_faults_those_plugins_pass():
