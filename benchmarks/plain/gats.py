@@ -8,15 +8,15 @@ from torch.nn import Module, Parameter
 from torch.nn.functional import leaky_relu, softplus
 
 from benchmarks.inputs import Job
-from benchmarks.plain.libraries import dgl_graph
 
 
 class DGLAttention:
     def __init__(self, job: Job) -> None:
-        from dgl import ops
+        import dgl
 
-        self.ops, self.graph = ops, dgl_graph(job.graph)
-        self.similarity = ops.u_dot_v(self.graph, job.logits, job.logits)
+        self.ops, self.graph = dgl.ops, dgl.graph(tuple(job.graph.edge_index.int()))
+        self.graph.create_formats_()
+        self.similarity = self.ops.u_dot_v(self.graph, job.logits, job.logits)
 
     def __call__(self, g: Tensor, messages: Tensor) -> Tensor:
         scores = leaky_relu(self.similarity / self.ops.u_mul_v(self.graph, g, g), 0.2)

@@ -43,7 +43,7 @@ def fit_classifier(
     `dataset` selects the GETS paper's settings if it names one of its graphs. `protocol="paper"` trains the
     released code's networks and keeps their last weights. `loss` is cross-entropy by default, `epochs` is the
     most to run, and `on_epoch(epoch, module)` is called in eval mode. Only the two sets' labels are read.
-    With `multilabel`, `labels` is [N, classes] of 0, 1 and -1 (missing), and the validation loss is the judge.
+    With `multilabel`, `labels` is [N, classes] of 0, 1 and -1 (missing), and the validation loss decides.
     """
     _require_sound(graph, classes, multilabel, epochs)
     settings = settings_for(name, dataset, protocol, paper_config, graph.features is None)
