@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 import calkit
 from calkit import Context, Shapes
 from calkit.nn import Input, centred_logits, node_features
+from calkit_plugins._sources import SOURCES, Source
 from calkit_plugins._structure import CENTRALITIES, FrozenDegreeTable, Node2Vec, centralities, degree_steps
 
 Structure = Literal["degree", "centrality", "node2vec"]
@@ -49,6 +51,11 @@ class Inputs:
         steps = degree_steps(self.shapes.max_degree)
         return Input(steps, len(steps.bounds), self.structure_width, standardize=True)
 
+    def evidence(self, source: Source) -> Input | None:
+        if source.needs_features and not self.shapes.features:
+            return None
+        return Input(source.for_experts, source.count * (self.shapes.classes + 1), standardize=True)
+
     def combination(self, text: str) -> list[Input]:
         """The inputs that `text`, such as "logits+features", names and the graph has."""
         found = [NAMED[name](self) for name in names_in(text)]
@@ -64,6 +71,7 @@ NAMED: dict[str, Callable[[Inputs], Input | None]] = {
     "features": Inputs.features,
     "structure": Inputs.structure,
     "degree": Inputs.structure,
+    **{name: partial(Inputs.evidence, source=source) for name, source in SOURCES.items()},
 }
 
 

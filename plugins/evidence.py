@@ -1,80 +1,152 @@
-"""Evidence: the classifier's logits, weighed against the known labels and the predictions around each node."""
+"""Evidence: the classifier's logits, weighed against the known labels around each node and of nodes like it.
 
+    u = ln p + sum_c (w_c + v_c d) e_c,    q = t softmax(u) + (1 - t) p
+
+p is temperature scaling's result, e_0 = ln p, the other e_c are the sources' columns, and d is the log degree.
+t is the probability that the evidence beats p at all. No e_c depends on the node's own label.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 import calkit
 from calkit import Batch, Context, Problem, Shapes
+from calkit_plugins._answers import fit_tie, keep_answers
+from calkit_plugins._scene import Scene
+from calkit_plugins._sources import SOURCES, Source
+from calkit_plugins._stacking import Group, stack
 
-
-def _sources(context: Context) -> Tensor:
-    graph, known, probs = context.graph, context.known, context.logits.softmax(1)
-    labels = (known[:, None] == torch.arange(probs.shape[1], device=known.device)).float()
-    loops = graph.adjacency.rows_of_entries() == graph.adjacency.indices
-    own = torch.zeros_like(known).index_fill_(0, graph.adjacency.indices[loops].long(), 1)
-    near = graph.averaging @ probs
-    counts = graph.adjacency @ labels - own[:, None] * labels
-    return torch.stack([counts.log1p(), near, graph.averaging @ near], 2)
+_ODDS_ON_TEMPERATURE = 9
+_ENOUGH_ENTRIES = 1 << 20  # rows times classes; more would hardly move some twenty weights
 
 
 class Weighing(torch.nn.Module):
-    temperature: Tensor
-    weight: Tensor
+    """Its state is a few dozen numbers. The sources are computed from the labels known where it is applied."""
 
-    def __init__(self, has_graph: bool, rerank: bool) -> None:
+    temperature: Tensor
+    weight: Tensor  # w
+    slope: Tensor  # v
+    degrees: Tensor  # the least, mean and largest log degree among the fitted rows
+    trust: Tensor  # t
+    coverage: Tensor  # the share of nodes whose labels were known
+    tie: Tensor
+
+    def __init__(self, sources: list[Source], rerank: bool) -> None:
         super().__init__()
-        self.has_graph, self.rerank = has_graph, rerank
+        self.sources, self.rerank = sources, rerank
+        columns = 1 + sum(source.count for source in sources)
         self.register_buffer("temperature", torch.ones(()))
-        self.register_buffer("weight", torch.zeros(4))
+        sizes = {
+            "weight": [columns],
+            "slope": [columns],
+            "degrees": [3],
+            "trust": [],
+            "coverage": [],
+            "tie": [],
+        }
+        for name, size in sizes.items():
+            self.register_buffer(name, torch.zeros(size))
 
     def forward(self, batch: Batch) -> Tensor:
-        logits = batch.logits / self.temperature
-        if not self.has_graph:
-            return logits
-        answer = logits.argmax(1, keepdim=True)
-        out = logits + self.terms(batch) @ self.weight
-        batch.details["confidence"] = out.softmax(1).gather(1, answer)[:, 0]
-        return out if self.rerank else out.scatter(1, answer, out.amax(1, keepdim=True) + 1e-3)
+        if not self.sources:
+            return batch.logits / self.temperature
+        scene, answer = Scene(batch, self.temperature), batch.logits.argmax(1, keepdim=True)
+        posterior = self.posterior(scene, self.columns(scene))
+        batch.details["confidence"] = posterior.gather(1, answer)[:, 0].exp()
+        return posterior if self.rerank else keep_answers(posterior, answer, self.tie)
 
-    def terms(self, batch: Batch) -> Tensor:
-        logits = (batch.logits / self.temperature).log_softmax(1)
-        return torch.cat([logits[..., None], batch.take(batch.context.cached(_sources))], 2)
+    def columns(self, scene: Scene) -> Iterator[Tensor]:
+        # The floor keeps a class that the classifier has ruled out from swamping the rest.
+        return chain([scene.log_probs.clamp(min=-20)], *(source.columns(scene) for source in self.sources))
+
+    def degree(self, scene: Scene) -> Tensor:
+        low, mean, high = self.degrees
+        return scene.batch.take(scene.degree).log1p().clamp(low, high) - mean
+
+    def posterior(self, scene: Scene, columns: Iterator[Tensor]) -> Tensor:
+        """ln q. The weights suit the labels that they were fitted with, so with fewer, t shrinks."""
+        logits, degree = scene.log_probs.clone(), self.degree(scene)
+        for weight, slope, column in zip(self.weight, self.slope, columns, strict=True):
+            logits.addcmul_(weight + slope * degree, column)
+        trust = self.trust * ((scene.coverage + 1e-9) / (self.coverage + 1e-9)).sqrt().clamp(max=1)
+        return torch.logaddexp(logits.log_softmax(1) + trust.log(), scene.log_probs + (-trust).log1p())
 
 
 class Evidence(calkit.Calibrator):
-    """Weighs the classifier's logits against the known labels of neighbours."""
+    """Weighs the logits against the known labels of neighbours and of similar nodes. It needs no tuning.
+
+    With `rerank`, predictions may change. Without a graph it is temperature scaling.
+    """
 
     rerank: bool = False
+    sources: tuple[str, ...] = tuple(SOURCES)
 
     @property
     def keeps_predictions(self) -> bool:
         return not self.rerank
 
+    def validate(self) -> None:
+        for name in self.sources:
+            if name not in SOURCES:
+                raise calkit.InputError(
+                    f"There is no source of evidence {name!r}.{calkit.suggest(name, SOURCES)} "
+                    f"Use any of {', '.join(SOURCES)}."
+                )
+
     def build(self, shapes: Shapes) -> torch.nn.Module:
-        return Weighing(shapes.max_degree > 0, self.rerank)
+        chosen = [source for name, source in SOURCES.items() if name in self.sources]
+        usable = [source for source in chosen if shapes.features or not source.needs_features]
+        return Weighing(usable if shapes.max_degree or shapes.features else [], self.rerank)
+
+    def memory_needed(self, shapes: Shapes, context: Context) -> float:
+        if not context.has_graph:
+            return super().memory_needed(shapes, context)
+        dense = shapes.features if isinstance(context.graph.features, Tensor) else 0
+        per_node = 12 * shapes.classes + dense + 600 * bool(shapes.features)
+        return 4.0 * (
+            len(context.logits) * per_node + 6 * shapes.classes**2 + 4 * shapes.features * shapes.classes
+        )
 
     def solve(self, module: Weighing, problem: Problem) -> None:
         module.temperature.copy_(self.delegate("ts", problem).temperature.detach())
-        if not module.has_graph:
+        if not module.sources:
             return
-        terms, labels = module.terms(problem.batch(problem.calibration)), problem.labels[problem.calibration]
-        weight = torch.zeros_like(module.weight, requires_grad=True)
+        rows, classes = problem.calibration, problem.context.logits.shape[1]
+        rows = rows[torch.randperm(len(rows))[: max(_ENOUGH_ENTRIES // classes, 1000)].sort().values]
+        scene = Scene(problem.batch(rows), module.temperature)
+        columns, degree = list(module.columns(scene)), scene.degree[rows].log1p()
+        module.degrees.copy_(torch.stack([degree.min(), degree.mean(), degree.max()]))
+        module.coverage.copy_(scene.coverage.min())
+        _fit_weights(module, scene, columns, problem.labels[rows])
+        answer = scene.batch.logits.argmax(1, keepdim=True)
+        module.tie.fill_(fit_tie(module.posterior(scene, iter(columns)), answer))
 
-        def objective() -> Tensor:
-            return (
-                cross_entropy(terms[..., 0] + terms @ weight, labels, reduction="sum") + weight @ weight
-            ) / len(labels)
 
-        calkit.descend(
-            torch.nn.ParameterList([weight := torch.nn.Parameter(weight)]),
-            objective,
-            objective,
-            calkit.Schedule(200, 10, 0.05),
-        )
-        module.weight.copy_(weight.detach())
+def _fit_weights(module: Weighing, scene: Scene, columns: list[Tensor], labels: Tensor) -> None:
+    """Besides its own weight, each column has a part in a consensus, whose one weight few rows can settle.
+
+    Leaving a label out of a model tilts the model against that label. A negative weight could turn this into
+    a view of the label, so fitted sources get none, and no slope.
+    """
+    kinds = [False, *(source.fitted for source in module.sources for _ in range(source.count))]
+    fitted, plain = ([c for c, kind in enumerate(kinds) if kind == wanted] for wanted in (True, False))
+    shares = module.weight.new_tensor([-0.5] + [1 / (len(columns) - 1)] * (len(columns) - 1))
+    degree = module.degree(scene)
+    groups = [
+        Group([columns[c] for c in plain], spread=0.25),
+        Group([columns[c] for c in fitted], spread=0.25, signed=False),
+        Group([torch.stack(columns, dim=2) @ shares], spread=1.0, signed=False),
+        Group([degree * columns[c] for c in plain], spread=0.08),
+    ]
+    weights, log_factor = stack(scene.log_probs, groups, labels)
+    module.weight[plain], module.weight[fitted], consensus, module.slope[plain] = weights
+    module.weight += consensus * shares
+    module.trust.fill_(log_factor - math.log(_ODDS_ON_TEMPERATURE)).sigmoid_()
 
 
 @calkit.hookimpl

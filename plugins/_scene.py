@@ -1,0 +1,90 @@
+"""What the sources of evidence read: the graph taken as undirected, the known labels and the predictions."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from calkit import Batch, Csr, Graph
+from calkit.nn import looped_adjacency
+
+
+def fixed_draws() -> torch.Generator:
+    """Random numbers that are the same in every call, and leave the global generator alone."""
+    return torch.Generator().manual_seed(0)
+
+
+def both_ways(graph: Graph) -> Csr:
+    """The symmetric adjacency, with one self loop per node. Use through `graph.cached`."""
+    matrix = looped_adjacency(graph)
+    # Freivalds's test spares the transpose: V' A V is exact for these small integers, and symmetric if A is.
+    probes = torch.randint(4, (graph.num_nodes, 12), generator=fixed_draws()).to(graph.device)
+    form = probes.double().T @ (matrix @ probes.float()).double()
+    if form.equal(form.T):
+        return matrix
+    return Graph(graph.edge_index, graph.num_nodes, undirected=True).adjacency
+
+
+@dataclass
+class Scene:
+    """Evidence is wanted for the rows of `batch`. With `train_only`, other nodes' labels count as unknown."""
+
+    batch: Batch
+    temperature: Tensor | float = 1.0
+    train_only: bool = False
+
+    @property
+    def adjacency(self) -> Csr:
+        return self.batch.graph.cached(both_ways)
+
+    @cached_property
+    def degree(self) -> Tensor:
+        """[N, 1]: the number of neighbours, which a node's self loop does not add to."""
+        return self.adjacency.offsets.diff()[:, None] - 1.0
+
+    @cached_property
+    def probs(self) -> Tensor:
+        return (self.batch.context.logits / self.temperature).softmax(1)
+
+    @cached_property
+    def log_probs(self) -> Tensor:
+        """[rows, K], where `probs` is [N, K]."""
+        return (self.batch.logits / self.temperature).log_softmax(1)
+
+    @cached_property
+    def known(self) -> Tensor:
+        context = self.batch.context
+        if not self.train_only:
+            return context.known
+        return torch.full_like(context.known, -1).index_copy_(0, context.train, context.known[context.train])
+
+    @cached_property
+    def coverage(self) -> Tensor:
+        """[rows, 1]: the share of all nodes whose labels a row may see."""
+        known = (self.known >= 0).long()
+        return (known.sum() - self.batch.take(known)[:, None]) / len(known)
+
+    @cached_property
+    def labels(self) -> Tensor:
+        """[N, K]: one-hot where the label is known, and zero elsewhere."""
+        classes = self.batch.context.logits.shape[1]
+        return (self.known[:, None] == torch.arange(classes, device=self.known.device)).float()
+
+    @cached_property
+    def votes(self) -> Tensor:
+        """[N, K]: how many neighbours are known to be of each class."""
+        return self.around(self.labels)
+
+    @cached_property
+    def guesses(self) -> Tensor:
+        """[N, K]: how many neighbours the classifier expects to be of each class."""
+        return self.around(self.probs)
+
+    def around(self, values: Tensor) -> Tensor:
+        """The sum of values, none of them negative, over the neighbours of every node."""
+        return (self.adjacency @ values).sub_(values).clamp_(min=0)
+
+    def around_rows(self, values: Tensor) -> Tensor:
+        """`around`, for the rows alone."""
+        return (self.batch.select(self.adjacency) @ values).sub_(self.batch.take(values)).clamp_(min=0)

@@ -1,0 +1,76 @@
+"""Bayesian softmax regression on a few columns, whose penalties are chosen by the marginal likelihood."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, one_hot
+
+
+class Group(NamedTuple):
+    """Columns [rows, K] whose weights share a normal prior about 0. `spread` is a first guess of its width."""
+
+    columns: Sequence[Tensor]
+    spread: float
+    signed: bool = True  # if not, the weights are at least 0
+
+
+@dataclass
+class _Regression:
+    """softmax(offset + weights @ design), for a design of the shape [weights, K, rows]."""
+
+    offset: Tensor
+    design: Tensor
+    labels: Tensor
+
+    def logits(self, weights: Tensor) -> Tensor:
+        return self.offset + torch.tensordot(weights.float(), self.design, 1)
+
+    def loss(self, weights: Tensor, precision: Tensor) -> float:
+        nll = cross_entropy(self.logits(weights)[None], self.labels[None], reduction="none")
+        return float(nll.sum(dtype=torch.float64) + precision @ weights**2 / 2)
+
+    def derivatives(self, weights: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
+        probs = self.logits(weights).softmax(0)
+        centred = self.design - (self.design * probs).sum(1, keepdim=True)
+        observed = centred.gather(1, self.labels.expand(len(weights), 1, -1)).sum((1, 2), dtype=torch.float64)
+        scaled = centred.mul_(probs.sqrt_()).flatten(1)
+        return precision * weights - observed, (scaled @ scaled.T).double() + precision.diag()
+
+    def improved(self, weights: Tensor, step: Tensor, lowest: Tensor, precision: Tensor) -> Tensor:
+        """The longest of step, step / 2, ... that does not raise the loss."""
+        before = self.loss(weights, precision)
+        trials = (torch.maximum(weights + step / 2**halvings, lowest) for halvings in range(12))
+        return next((trial for trial in trials if self.loss(trial, precision) <= before), weights)
+
+
+def stack(offset: Tensor, groups: Sequence[Group], labels: Tensor) -> tuple[list[Tensor], float]:
+    """Each group's weights, and the log of the Bayes factor of this model against `offset` alone.
+
+    Projected Newton steps alternate with MacKay's update of the priors, in which a guess counts as one weight.
+    """
+    sizes = [len(group.columns) for group in groups]
+    model = _Regression(offset.T, torch.stack([c.T for group in groups for c in group.columns]), labels)
+    table = torch.tensor([(g.spread**2, -torch.inf if g.signed else 0) for g in groups], dtype=torch.float64)
+    member = one_hot(torch.repeat_interleave(torch.tensor(sizes)), len(groups)).to(
+        offset.device, torch.float64
+    )
+    guess, lowest = (
+        table[:, 0].to(offset.device),
+        table[:, 1].repeat_interleave(torch.tensor(sizes)).to(offset.device),
+    )
+    precision, weights = member @ (1 / guess), torch.zeros_like(lowest)
+    for _ in range(40):
+        gradient, hessian = model.derivatives(weights, precision)
+        free = (weights > lowest) | (gradient < 0)
+        covariance = torch.linalg.inv(torch.where(free & free[:, None], hessian, precision.diag()))
+        step = -covariance @ (gradient * free)
+        weights = model.improved(weights, step, lowest, precision)
+        determined = 1 - precision * covariance.diagonal()
+        used, precision = precision, member @ ((determined @ member + 1) / (weights**2 @ member + guess))
+        if -gradient @ step < 0.01 and (precision / used).log().abs().max() < 0.05:
+            break
+    gain = model.loss(0 * weights, used) - model.loss(weights, used)
+    return list(weights.float().split(sizes)), gain + float((covariance * used).logdet()) / 2
