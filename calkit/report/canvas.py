@@ -100,5 +100,5 @@ def title(axes: Axes, text: str) -> None:
     """A title at a fixed height, wrapped to the width of its axes."""
     inches = axes.get_position().width * axes.figure.bbox.width / axes.figure.dpi
     lines = textwrap.wrap(printable(text), int((inches + 0.5) / 0.075))
-    size = 10 if len(lines) < 2 else 8
+    size = 9 if len(lines) < 2 else 8
     axes.set_title("\n".join(map(literal, lines[:2])), loc="left", fontsize=size, y=1, pad=4)

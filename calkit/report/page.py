@@ -100,7 +100,7 @@ def _pictures(setting: Setting, curves: Sequence[Any]) -> Iterator[Picture]:
     shifts = _plotted_shifts(setting)
     if methods := _diagnostics(_plotted(setting.main)):
         shifted = {shift_name(shift): _diagnostics(setting.shifts[shift].methods) for shift in shifts[1:]}
-        caption = "All runs pooled. Above the diagonal a model is under-confident, below it over-confident. "
+        caption = "All runs pooled. Above the diagonal the probabilities are too low, below it too high. "
         caption += "Grey bars are the share of predictions in each bin; hollow dots are bins with few."
         if len(setting.main.methods) > PLOTTED_METHODS:
             caption += f" Shown are the baseline and the {PLOTTED_METHODS - 1} methods with the lowest NLL."

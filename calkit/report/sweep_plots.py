@@ -60,7 +60,10 @@ def plot_learning_curves(curves: Sequence[Row], scores: Sequence[str] | None = N
             epochs = min((run["epoch"] for run in runs), key=len)
             mean = np.array([run[key][: len(epochs)] for run in runs], dtype=float).mean(0)
             (lines[loss],) = axes.plot(
-                epochs, mean * (100 if score.percent else 1), color=style[loss]["color"]
+                epochs,
+                mean * (100 if score.percent else 1),
+                color=style[loss]["color"],
+                marker="." * (len(epochs) == 1),
             )
         axes.set(xlabel="epoch", ylabel=score.title + ", %" * score.percent)
         axes.locator_params(nbins=4)
