@@ -11,29 +11,35 @@ from benchmarks.harness import Case, Contest, Timed
 from benchmarks.inputs import job, preset_for, size_of
 from benchmarks.plain import gats, training
 
-EPOCHS = {"cora": 200, "pubmed": 200, "computers": 100, "mostly hubs": 30, "generated-arxiv": 50}
+# About as many as the preset runs before it stops; fewer where the peers take seconds for ten.
+EPOCHS = {"cora": 130, "pubmed": 200, "computers": 100, "mostly hubs": 20, "generated-arxiv": 20}
 
 
-def whole_fit(name: str, epochs: int) -> Contest:
+def whole_fit(name: str, tuned: bool) -> Contest:
     """Both sides train from the same weights, and must end at the same probabilities."""
-    data, options = job(name), {"preset": preset_for(name), "max_epochs": epochs, "patience": None}
+    data, options = job(name), {"preset": preset_for(name), "max_epochs": EPOCHS[name], "patience": None}
     start = data.fit(calkit.calibrator("gats", **options | {"max_epochs": 1, "lr": 1e-12})).module
 
-    def fit_plain(attention: Any) -> Timed:
-        model = gats.GATS(attention, data, start)
-        seconds = sum(training.fit(model, data, epochs, lr=0.01, weight_decay=0.0))
+    def fit_plain(edges: Any) -> Timed:
+        model = gats.GATS(edges, data, start, tuned)
+        seconds = sum(training.fit(model, data, EPOCHS[name], lr=0.01, weight_decay=0.0))
         with torch.no_grad():
             return Timed(seconds, model()[0].softmax(1))
 
     def agree(model: calkit.Calibrator, theirs: torch.Tensor) -> None:
         torch.testing.assert_close(model.predict_proba(data.graph, data.logits), theirs, rtol=0, atol=1e-2)
 
-    peers = {label: partial(fit_plain, attention(data)) for label, attention in gats.ATTENTIONS.items()}
+    peers = {label: partial(fit_plain, edges(data.graph)) for label, edges in gats.EDGES.items()}
     return Contest(lambda: data.fit(calkit.calibrator("gats", **options)), peers, agree)
 
 
 def cases() -> Iterator[Case]:
     for name, epochs in EPOCHS.items():
         yield Case(
-            "GATS, whole fit", f"{name}, {epochs} epochs", partial(whole_fit, name, epochs), 10, size_of(name)
+            "GATS, whole fit", f"{name}, {epochs} epochs", partial(whole_fit, name, False), 10, size_of(name)
+        )
+    what = "GATS, whole fit, against peers that compute its constants once"
+    for name in ("cora", "pubmed", "computers"):
+        yield Case(
+            what, f"{name}, {EPOCHS[name]} epochs", partial(whole_fit, name, True), None, size_of(name)
         )

@@ -50,6 +50,7 @@ class AttentionScaling(torch.nn.Module):
     """
 
     unit: Tensor
+    mean_of_heads: Tensor
     replayable = True
 
     def __init__(self, classes: int, heads: int, released: bool) -> None:
@@ -60,13 +61,14 @@ class AttentionScaling(torch.nn.Module):
         self.base = Parameter(torch.tensor(float(released)))
         self.omega = Parameter(torch.zeros(()))
         self.register_buffer("unit", torch.ones(()))
+        self.register_buffer("mean_of_heads", torch.full((heads, 1), 1 / heads), persistent=False)
 
     def forward(self, batch: Batch) -> Tensor:
         similarity, lead = batch.cached(neighbourhoods)
         inverse, messages, base = batch.shared(self, lambda: self._from_weights(batch.context))
         attended = ops.edge_softmax(similarity, batch.take(inverse), inverse, messages, product=True)
-        temperature = base + softplus(attended.addcmul(self.omega, lead)).mean(1, keepdim=True)
-        return batch.logits / (temperature if self.released else self.unit * temperature)
+        temperature = base.addmm(softplus(attended.addcmul(self.omega, lead)), self.mean_of_heads)
+        return batch.logits * (temperature if self.released else self.unit * temperature).reciprocal()
 
     def _from_weights(self, context: Context) -> tuple[Tensor, Tensor, Tensor]:
         """1 / g and g tau at every node, and T0."""

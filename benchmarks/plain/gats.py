@@ -1,5 +1,6 @@
-"""GATS as its formula reads, with a calkit module's weights. All that is constant is computed ahead."""
+"""GATS as its formula reads, with the weights of a calkit module so that outputs can be compared."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -7,55 +8,71 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.functional import leaky_relu, softplus
 
+import calkit
 from benchmarks.inputs import Job
 
 
-class DGLAttention:
-    def __init__(self, job: Job) -> None:
+class DGLEdges:
+    def __init__(self, graph: calkit.Graph) -> None:
         import dgl
 
-        self.ops, self.graph = dgl.ops, dgl.graph(tuple(job.graph.edge_index.int()))
+        self.ops, self.graph = dgl.ops, dgl.graph(tuple(graph.edge_index.int()))
         self.graph.create_formats_()
-        self.similarity = self.ops.u_dot_v(self.graph, job.logits, job.logits)
 
-    def __call__(self, g: Tensor, messages: Tensor) -> Tensor:
-        scores = leaky_relu(self.similarity / self.ops.u_mul_v(self.graph, g, g), 0.2)
-        return self.ops.u_mul_e_sum(self.graph, messages, self.ops.edge_softmax(self.graph, scores))
+    def dot(self, x: Tensor) -> Tensor:
+        return self.ops.u_dot_v(self.graph, x, x)
+
+    def mean(self, x: Tensor) -> Tensor:
+        return self.ops.copy_u_mean(self.graph, x)
+
+    def attend(self, scores: Tensor, x: Tensor) -> Tensor:
+        return self.ops.u_mul_e_sum(self.graph, x, self.ops.edge_softmax(self.graph, scores))
 
 
-class PyGAttention:
-    def __init__(self, job: Job) -> None:
+class PyGEdges:
+    def __init__(self, graph: calkit.Graph) -> None:
         from torch_geometric import utils
 
-        self.utils, (self.sources, self.targets) = utils, job.graph.edge_index
-        self.similarity = (job.logits[self.sources] * job.logits[self.targets]).sum(1)
+        self.utils, (self.sources, self.targets) = utils, graph.edge_index
 
-    def __call__(self, g: Tensor, messages: Tensor) -> Tensor:
-        pairs = g[:, 0].index_select(0, self.sources) * g[:, 0].index_select(0, self.targets)
-        alpha = self.utils.softmax(leaky_relu(self.similarity / pairs, 0.2), self.targets, num_nodes=len(g))
-        weighted = alpha[:, None] * messages.index_select(0, self.sources)
-        return self.utils.scatter(weighted, self.targets, dim_size=len(g))
+    def dot(self, x: Tensor) -> Tensor:
+        return (x.index_select(0, self.sources) * x.index_select(0, self.targets)).sum(1)
+
+    def mean(self, x: Tensor) -> Tensor:
+        return self.utils.scatter(x[:, 0].index_select(0, self.sources), self.targets, 0, len(x), "mean")[
+            :, None
+        ]
+
+    def attend(self, scores: Tensor, x: Tensor) -> Tensor:
+        alpha = self.utils.softmax(scores, self.targets, num_nodes=len(x))
+        return self.utils.scatter(alpha[:, None] * x.index_select(0, self.sources), self.targets, 0, len(x))
 
 
-ATTENTIONS = {"DGL": DGLAttention, "PyG": PyGAttention}
+EDGES = {"DGL": DGLEdges, "PyG": PyGEdges}
 
 
 class GATS(Module):
-    def __init__(self, attention: DGLAttention | PyGAttention, job: Job, ours: Any) -> None:
+    """`tuned` borrows an idea of calkit's: what depends on the logits alone is computed just once."""
+
+    def __init__(self, edges: DGLEdges | PyGEdges, job: Job, ours: Any, tuned: bool) -> None:
         super().__init__()
-        self.attention, self.logits = attention, job.logits
+        self.edges, self.logits = edges, job.logits
         for name, weight in ours.named_parameters():
             self.register_parameter(name, Parameter(weight.detach().clone()))
-        low, high = job.logits.aminmax(dim=1, keepdim=True)
-        self.sorted = ((job.logits - low) / (high - low)).sort(1).values
-        confidence = job.logits.softmax(1).amax(1, keepdim=True)
-        self.lead = confidence - job.graph.averaging @ confidence
-        trained = torch.zeros_like(confidence).index_fill(0, job.split.train, 1)
-        self.trained, self.reached = trained > 0, job.graph.adjacency @ trained > 0
+        trained = torch.zeros(len(job.logits), 1).index_fill(0, job.split.train, 1)
+        self.trained, self.reached = trained > 0, edges.mean(trained) > 0
+        self.inputs = cache(self._inputs) if tuned else self._inputs
+
+    def _inputs(self) -> tuple[Tensor, Tensor, Tensor]:
+        low, high = self.logits.aminmax(dim=1, keepdim=True)
+        confidence = self.logits.softmax(1).amax(1, keepdim=True)
+        rising = ((self.logits - low) / (high - low)).sort(1).values
+        return rising, confidence - self.edges.mean(confidence), self.edges.dot(self.logits)
 
     def forward(self) -> tuple[Tensor, float]:
+        rising, lead, similarity = self.inputs()
         g = torch.where(self.trained, self.gains[0], torch.where(self.reached, self.gains[1], 1))
-        attended = self.attention(g, g * (self.sorted @ self.theta))
-        return self.logits / (
-            self.base + softplus(self.omega * self.lead + attended).mean(1, keepdim=True)
-        ), 0.0
+        attended = self.edges.attend(
+            leaky_relu(similarity / self.edges.dot(g), 0.2), g * (rising @ self.theta)
+        )
+        return self.logits / (self.base + softplus(self.omega * lead + attended).mean(1, keepdim=True)), 0.0

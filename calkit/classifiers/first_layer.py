@@ -39,7 +39,7 @@ class FirstLayer(Module):
 
     def convolved(self, batch: Batch, matrix: Csr, bias: Tensor) -> Tensor:
         """matrix @ self(batch) + bias."""
-        return batch.shared(self, lambda: convolve(matrix, self._terms(batch), bias, once=batch.once))
+        return convolve(matrix, self._terms(batch), bias, once=batch.once)
 
     def _terms(self, batch: Batch) -> list[Term]:
         features, nodes = batch.graph.num_features, batch.graph.num_nodes

@@ -12,10 +12,9 @@ from calkit.batch import Batch
 from calkit.classifiers.first_layer import FirstLayer
 from calkit.classifiers.settings import Settings
 from calkit.context import Context
-from calkit.convolution import convolve
 from calkit.graph import Graph
 from calkit.nn import GraphAttention, glorot, looped_adjacency
-from calkit.ops import Term, activate, linear
+from calkit.ops import activate, linear
 from calkit.sparse import Csr
 
 
@@ -58,10 +57,10 @@ class GCN(Classifier):
 
     def logits(self, batch: Batch) -> Tensor:
         matrix, (first_bias, *biases) = self.matrix(batch.graph), self.biases
-        states = self.first.convolved(batch, matrix, first_bias)
+        states = batch.shared(self, lambda: self.first.convolved(batch, matrix, first_bias))
         hops = [matrix] * (len(biases) - 1) + [batch.select(matrix)]
         for norm, hop, weight, bias in zip(self.norms, hops, self.weights, biases, strict=True):
-            states = convolve(hop, [Term(activate(norm(states), dropout=self.rate), weight)], bias, once=True)
+            states = linear(hop @ activate(norm(states), dropout=self.rate), weight, bias)
         return states
 
 
@@ -96,10 +95,14 @@ class GIN(Classifier):
 
     def logits(self, batch: Batch) -> Tensor:
         matrix, weights, biases = looped_adjacency(batch.graph), self.weights, self.biases
-        states = self.first.convolved(batch, matrix, biases[0])
-        states = linear(activate(self.norms[0](states)), weights[0], biases[1])
-        states = linear(batch.select(matrix) @ activate(states, dropout=self.rate), weights[1], biases[2])
-        return linear(activate(self.norms[1](states)), weights[2], biases[3])
+
+        def first_layer() -> Tensor:
+            sums = self.first.convolved(batch, matrix, biases[0])
+            return linear(activate(self.norms[0](sums)), weights[0], biases[1])
+
+        states = activate(batch.shared(self, first_layer), dropout=self.rate)
+        sums = linear(batch.select(matrix) @ states, weights[1], biases[2])
+        return linear(activate(self.norms[1](sums)), weights[2], biases[3])
 
 
 class ReleasedGAT(Classifier):
