@@ -136,10 +136,6 @@ def _require_trainable(config: Config, source: Source) -> None:
     if source.task != "multilabel" and source.data.classes < 2:
         raise InputError(f"{source.name} has only one class; calibration needs at least two.")
     if isinstance(source.data, Dataset):
-        if source.task == "multilabel":
-            raise InputError(
-                "calkit's node classifiers give one class per node. With --multilabel, pass --logits."
-            )
         return
     from calkit.classifiers.pooled import POOLED_CLASSIFIERS
 
