@@ -26,21 +26,30 @@ def to_arrow(values: np.ndarray | Sequence[str]) -> pa.Array:
 
 def whole(cells: Cells) -> pa.Array:
     """The cells in one piece."""
-    chunks = cells.chunks if isinstance(cells, pa.ChunkedArray) else [cells]
-    return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks or [pa.nulls(0, cells.type)])
+    chunks = _chunks(cells)
+    return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
+
+
+def _chunks(cells: Cells) -> list[pa.Array]:
+    return (cells.chunks or [pa.nulls(0, cells.type)]) if isinstance(cells, pa.ChunkedArray) else [cells]
 
 
 def unzip(lists: Cells, width: int) -> list[Cells]:
     """One column per place in lists that all have this length."""
-    items = whole(lists).flatten()
-    return [items.take(to_arrow(np.arange(place, len(items), width))) for place in range(width)]
+    parts = [chunk.flatten() for chunk in _chunks(lists)]
+    return [
+        pa.chunked_array([items.take(to_arrow(np.arange(place, len(items), width))) for items in parts])
+        for place in range(width)
+    ]
 
 
 def distinct(*columns: Cells) -> tuple[pa.Array, np.ndarray]:
     """The values that occur, and the place among them of each cell, column after column."""
     if len({cells.type for cells in columns}) > 1:
         columns = tuple(cells.cast(pa.string()) for cells in columns)
-    encoded = pa.concat_arrays([whole(cells) for cells in columns]).dictionary_encode()
+    encoded = whole(
+        pa.chunked_array([part for cells in columns for part in _chunks(cells)])
+    ).dictionary_encode()
     return encoded.dictionary, to_numpy(encoded.indices)
 
 

@@ -134,10 +134,12 @@ class _Job:
         with blaming(file):
             ends = read_edges(file, self.nodes.given_ids)
             checks.require_within(len(ends[0]), checks.MAX_EDGES, "edges")
-            ids, places = distinct(*ends)
-            if not self.nodes_are_final:
+            if self.nodes_are_final:
+                edge_index = np.stack([self.nodes.find(end) for end in ends], dtype=np.int32)
+            else:
+                ids, places = distinct(*ends)
                 self.result.nodes = nodes_of_edges(str(file), ids, self.nodes or None)
-            edge_index = self.nodes.find(ids).astype(np.int32)[places].reshape(2, -1)
+                edge_index = self.nodes.find(ids).astype(np.int32)[places].reshape(2, -1)
         self.layout.has_edges, self.layout.directed = True, directed
         return Graph(edge_index, len(self.nodes), features, undirected=not directed)
 

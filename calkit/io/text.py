@@ -65,7 +65,7 @@ def _decode(path: Path) -> str:
 
 def _without_comments(text: str) -> str:
     text = text if text.endswith("\n") else text + "\n"
-    text = _COMMENT.sub("", "\n" + text)[1:]
+    text = _COMMENT.sub("", "\n" + text)[1:] if text[0] in "#% \t" else _COMMENT.sub("", text)
     return _NETWORKX_ATTRIBUTES.sub("", text) if text.endswith("}\n") else text
 
 
