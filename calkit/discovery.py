@@ -19,6 +19,8 @@ import xxhash
 from calkit.errors import InputError, PluginError
 from calkit.hooks import HOOKS, Factories, hookimpl
 
+_FRAMEWORKS = sys.stdlib_module_names | {"calkit", "pluggy", "torch", "torch_geometric"}
+
 
 @dataclass(frozen=True, eq=False)
 class Plugin:
@@ -98,10 +100,13 @@ def describe_error(error: BaseException) -> str:
     """The error in one line and, unless it is about the input, the last place in its author's own code."""
     if isinstance(error, InputError):
         return str(error)
-    libraries = (f"{Path(__file__).parent}{os.sep}", str(Path(os.__file__).parent), "<frozen")
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)]
-    frames = [frame for frame in frames if "site-packages" not in frame.filename] or frames
-    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    places = [
+        (Path(frame.f_code.co_filename), line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _FRAMEWORKS
+    ]
+    places = [(file, line) for file, line in places if "site-packages" not in file.parts] or places
+    place = f" ({places[-1][0].name}, line {places[-1][1]})" if places else ""
     return f"{type(error).__name__}: {error}{place}"
 
 
@@ -122,8 +127,6 @@ def _load_installed(name: str, point: importlib.metadata.EntryPoint) -> Plugin:
 
 def load_plugin(source: Any) -> Plugin:
     """`source` is the path of a .py file, the name of a module, or a module, class or object with hooks."""
-    if isinstance(source, Plugin):
-        return source
     is_text = isinstance(source, str | os.PathLike)
     name = os.fspath(source) if is_text else getattr(source, "__name__", type(source).__name__)
     with blaming(name, "to load"):

@@ -33,7 +33,7 @@ def check(
             print(f"FAILED  {kind} {spec}", flush=True)
             failed += map(str, error.failures)
     if failed:
-        print("", *failed, sep="\n")
+        print("", "\n\n".join(failed), sep="\n")
         raise typer.Exit(1)
 
 

@@ -13,7 +13,7 @@ from calkit.testing.rules import ConformanceError, Subject, failures_of
 
 RULES = {
     "expert": mixture_rules.RULES,
-    "gate": mixture_rules.RULES,
+    "gate": mixture_rules.GATE_RULES,
     "calibrator": calibrator_rules.RULES,
     "loss": loss_rules.RULES,
 }

@@ -1,6 +1,7 @@
 """The rules for experts and gates."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -51,8 +52,8 @@ def _runs(subject: Subject) -> None:
 
 @RULES.add(
     "shapes",
-    "An expert returns float32 [rows, shapes.outputs] or a LastHop. A gate returns int64 indices [rows, k] "
-    "below `count`, which can be 1, float32 weights [rows, k] and a scalar loss.",
+    "Return float32 [rows, shapes.outputs], or a LastHop whose weight is [width, shapes.outputs], as a "
+    "Linear layer's weight.T is. FirstHop's rows are batch.sources, so it needs a LastHop after it.",
 )
 def _shapes(subject: Subject) -> None:
     for outputs, count in (1, 4), (CLASSES, 4), (1, 1):
@@ -153,3 +154,10 @@ def _save_and_load(subject: Subject) -> None:
     _in_training(used, ordinary())
     loaded.inner.load_state_dict(used.inner.state_dict())
     samples.require_same_after_loading(_everywhere, used, loaded)
+
+
+_GATE_SHAPES = (
+    "Return int64 indices [rows, k] below `count`, which can be 1, float32 weights [rows, k] "
+    "and a scalar loss."
+)
+GATE_RULES = [replace(rule, fix=_GATE_SHAPES) if rule.name == "shapes" else rule for rule in RULES]

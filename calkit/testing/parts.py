@@ -9,9 +9,10 @@ from torch.nn import Module
 
 from calkit.batch import Batch
 from calkit.context import Shapes
+from calkit.errors import PluginError
 from calkit.mixture import Mixture, count_of
 from calkit.ops.aggregation import expert_shares
-from calkit.testing.probes import adapt_to, require, shaken
+from calkit.testing.probes import adapt_to, shaken
 from calkit.testing.rules import Subject
 from calkit.testing.samples import CLASSES, NODES, Sample
 
@@ -35,7 +36,7 @@ class _Expert(Part):
         mixture = Mixture([(self.name, self.inner)], _Everyone(count_of(self.inner)), self.outputs)
         mixture.training = self.training
         output = mixture(batch)
-        require(output.dtype == torch.float32, f"It returns {output.dtype}.")
+        _expect(output.dtype == torch.float32, f"It returns {output.dtype}.")
         return output
 
 
@@ -69,14 +70,19 @@ class _Gate(Part):
 
 def _checked_routing(routing: Any, batch: Batch, count: int) -> tuple[Tensor, Tensor, Tensor]:
     is_triple = isinstance(routing, tuple) and [isinstance(part, Tensor) for part in routing] == [True] * 3
-    require(is_triple, "It does not return three tensors.")
+    _expect(is_triple, "It does not return three tensors.")
     indices, weights, loss = routing
     came = ", ".join(f"{str(part.dtype).removeprefix('torch.')} {list(part.shape)}" for part in routing)
     fits = indices.ndim == 2 and len(indices) in (batch.size, NODES) and weights.shape == indices.shape
     typed = (indices.dtype, weights.dtype) == (torch.int64, torch.float32)
-    require(fits and typed and not loss.ndim, f"It returns {came}.")
-    require(((indices >= 0) & (indices < count)).all(), f"It chooses an expert outside 0 to {count - 1}.")
+    _expect(fits and typed and not loss.ndim, f"It returns {came}.")
+    _expect(((indices >= 0) & (indices < count)).all(), f"It chooses an expert outside 0 to {count - 1}.")
     return routing
+
+
+def _expect(holds: Any, problem: str) -> None:
+    if not holds:
+        raise PluginError(problem)
 
 
 def part_of(subject: Subject, sample: Sample, outputs: int = 1, count: int = 4, adapt: bool = True) -> Part:

@@ -29,7 +29,7 @@ FIXES = {
     "replayable": "A replay repeats tensor operations and nothing else. Keep counters in buffers, "
     "or drop replayable = True.",
     "save and load": "Keep all state in parameters and buffers, layers in a ModuleList, and what comes from "
-    "the graph in graph.cached(function), not on self.",
+    "the graph in graph.cached(function), not on self (as PyG's cached=True does).",
 }
 
 
@@ -85,15 +85,19 @@ class Rules(list[Rule]):
 
 
 def failures_of(subject: Subject, rules: Sequence[Rule]) -> list[Failure]:
-    """An error that stops several checks counts once, for the first of them."""
-    failures: dict[str, Failure] = {}
+    failures: list[Failure] = []
     for rule in rules:
         try:
             with seeded(0, CPU), torch.enable_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore", CalibrationWarning)
                 rule.check(subject)
         except Exception as error:
-            cause = str(error) if isinstance(error, Broken) else describe_error(error)
-            problem = " ".join([*getattr(error, "__notes__", ()), cause])
-            failures.setdefault(cause, Failure(str(subject), rule.name, problem, rule.fix, error))
-    return list(failures.values())
+            is_finding = isinstance(error, Broken)
+            # A plugin that cannot be used at all makes the other checks crash, which says nothing new.
+            if is_finding or not any(failure.rule in ("runs", "shapes") for failure in failures):
+                problem = [
+                    *getattr(error, "__notes__", ()),
+                    str(error) if is_finding else describe_error(error),
+                ]
+                failures.append(Failure(str(subject), rule.name, " ".join(problem), rule.fix, error))
+    return failures

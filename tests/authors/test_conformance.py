@@ -202,9 +202,12 @@ def test_every_rule_has_a_broken_plugin():
     assert {case[:2] for case in BROKEN} == {(kind, rule.name) for kind in RULES for rule in RULES[kind]}
 
 
-def test_one_crash_is_reported_once_with_its_line():
-    with pytest.raises(ConformanceError, match=r"no_such_method.*test_conformance.py, line \d+") as error:
-        check("expert", expert(FAULTS["runs"][0]))
+@pytest.mark.parametrize(
+    ("rule", "message"), [("runs", r"no_such_method.*test_conformance.py, line \d+"), ("shapes", "359, 1")]
+)
+def test_an_unusable_plugin_gets_one_message(rule, message):
+    with pytest.raises(ConformanceError, match=message) as error:
+        check("expert", expert(FAULTS[rule][0]))
     assert len(error.value.failures) == 1
 
 

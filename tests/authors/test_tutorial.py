@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import calkit
 from calkit.hooks import HOOKS, Hooks
 from calkit.testing.checking import RULES
 
@@ -74,3 +75,35 @@ def test_the_examples_install_as_a_package(tmp_path):
     ]
     installed = {each["name"] for each in results["plugins"] if each["package"] == "calkit-examples 0.1.0"}
     assert installed == {file.stem for file in EXAMPLES.glob("*.py")}
+
+
+def test_a_broken_expert_gets_the_message_that_the_tutorial_shows(cli, write):
+    sound = (EXAMPLES / "neighbours.py").read_text()
+    write("neighbours.py", sound.replace(".context.logits", ".context.logits.relu_()"))
+    result = cli("check", "-p", "neighbours.py")
+    assert result.status == 1 and f"```text\n{result.out}```" in TUTORIAL
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-c gets:max_epochs=1,inputs=[] --expert own:hidden=32,layers=3",
+        "-c gets:max_epochs=1,experts=[[own:hidden=32,layers=3]]",
+        "--config settings.toml",
+    ],
+)
+def test_options_reach_an_expert_in_each_way(cli, write, flags):
+    write("settings.toml", 'calibrators = ["gets:max_epochs=1"]\nexperts = ["own:hidden=32,layers=3"]')
+    neighbours, seen = (
+        calkit.Registry([EXAMPLES / "neighbours.py"]).entry("expert", "neighbours").factory,
+        set(),
+    )
+
+    def own(shapes, *, hidden: int = 16, layers: int = 2):
+        seen.add((hidden, layers))
+        return neighbours(shapes)
+
+    calkit.register(experts={"own": own})
+    assert cli("run", "--runs", 1, "--epochs", 1, *flags.split()).status == 0
+    assert seen == {(32, 3)}
