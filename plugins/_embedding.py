@@ -70,7 +70,7 @@ class Kernel:
     def of(cls, points: Tensor) -> Self:
         # One soft step of k-means, from random directions, moves the centres to where the points are.
         draws = torch.randn(CENTRES, points.shape[1], generator=fixed_draws()).to(points.device)
-        start = 40 * normalize(draws * points.std(0, correction=0))
+        start = 40 * normalize(draws * (points - points.mean(0)).square_().mean(0).sqrt())
         sums = sum((start @ part.T).sub_(10).exp_() @ part for part in points.split(CHUNK))
         centres = normalize(sums.double(), eps=1e-60).float()
         identity = torch.eye(CENTRES, device=points.device)

@@ -32,13 +32,15 @@ class NodeScale(torch.nn.Module):
             self.register_buffer("temperature", torch.ones(()))
             self.register_buffer("trained", torch.zeros(()))
 
+    def begun(self) -> Tensor:
+        """1 once there has been a training pass, and 0 before."""
+        return self.trained.fill_(1) if self.training else self.trained
+
     def forward(self, logits: Tensor, t: Tensor) -> Tensor:
         if self.released:
             return logits * softplus(t)
-        if self.training:
-            self.trained.fill_(1)
         # The floor keeps the scale positive in float32, so no prediction is lost in a tie.
-        return logits * (softplus(t * self.trained + _SOFTPLUS_IS_ONE).clamp(min=1e-2) / self.temperature)
+        return logits * (softplus(t * self.begun() + _SOFTPLUS_IS_ONE).clamp(min=1e-2) / self.temperature)
 
 
 class FromTemperature(calkit.IterativeCalibrator):

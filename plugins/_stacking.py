@@ -1,5 +1,6 @@
 """Bayesian softmax regression on a few columns, whose penalties are chosen by the marginal likelihood."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
+
+_ODDS_ON_OFFSET = 9  # before the labels are seen
 
 
 class Group(NamedTuple):
@@ -46,8 +49,8 @@ class _Regression:
         return next((trial for trial in trials if self.loss(trial, precision) <= before), weights)
 
 
-def stack(offset: Tensor, groups: Sequence[Group], labels: Tensor) -> tuple[list[Tensor], float]:
-    """Each group's weights, and the log of the Bayes factor of this model against `offset` alone.
+def stack(offset: Tensor, groups: Sequence[Group], labels: Tensor) -> tuple[list[Tensor], Tensor]:
+    """Each group's weights, and the probability that this model is right, and not `offset` alone.
 
     Projected Newton steps alternate with MacKay's update of the priors, in which a guess counts as one weight.
     """
@@ -73,4 +76,15 @@ def stack(offset: Tensor, groups: Sequence[Group], labels: Tensor) -> tuple[list
         if -gradient @ step < 0.01 and (precision / used).log().abs().max() < 0.05:
             break
     gain = model.loss(0 * weights, used) - model.loss(weights, used)
-    return list(weights.float().split(sizes)), gain + float((covariance * used).logdet()) / 2
+    log_odds = gain + (covariance * used).logdet() / 2 - math.log(_ODDS_ON_OFFSET)
+    return list(weights.float().split(sizes)), log_odds.sigmoid()
+
+
+def blend(logits: Tensor, log_probs: Tensor, trust: Tensor) -> Tensor:
+    """ln(trust softmax(logits) + (1 - trust) probs)."""
+    return torch.logaddexp(logits.log_softmax(1) + trust.log(), log_probs + (-trust).log1p())
+
+
+def floored(log_probs: Tensor) -> Tensor:
+    """As a column, in which a class that the classifier has ruled out does not swamp the rest."""
+    return log_probs.clamp(min=-20)

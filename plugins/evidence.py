@@ -6,7 +6,6 @@ p is temperature scaling's result, e_0 = ln p, the other e_c are the sources' co
 t is the probability that the evidence beats p at all. No e_c depends on the node's own label.
 """
 
-import math
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -19,9 +18,8 @@ from calkit import Batch, Context, Problem, Shapes
 from calkit_plugins._answers import fit_tie, keep_answers
 from calkit_plugins._scene import Scene
 from calkit_plugins._sources import SOURCES, Source
-from calkit_plugins._stacking import Group, stack
+from calkit_plugins._stacking import Group, blend, floored, stack
 
-_ODDS_ON_TEMPERATURE = 9
 _ENOUGH_ENTRIES = 1 << 20  # rows times classes; more would hardly move some twenty weights
 
 
@@ -58,23 +56,25 @@ class Weighing(torch.nn.Module):
         scene, answer = Scene(batch, self.temperature), batch.logits.argmax(1, keepdim=True)
         posterior = self.posterior(scene, self.columns(scene))
         batch.details["confidence"] = posterior.gather(1, answer)[:, 0].exp()
-        return posterior if self.rerank else keep_answers(posterior, answer, self.tie)
+        return posterior if self.rerank else keep_answers(posterior, answer, self.tie * self.support(scene))
 
     def columns(self, scene: Scene) -> Iterator[Tensor]:
-        # The floor keeps a class that the classifier has ruled out from swamping the rest.
-        return chain([scene.log_probs.clamp(min=-20)], *(source.columns(scene) for source in self.sources))
+        return chain([floored(scene.log_probs)], *(source.columns(scene) for source in self.sources))
 
     def degree(self, scene: Scene) -> Tensor:
         low, mean, high = self.degrees
         return scene.batch.take(scene.degree).log1p().clamp(low, high) - mean
 
+    def support(self, scene: Scene) -> Tensor:
+        """The weights suit the labels that they were fitted with. Below half as many, this falls from 1 to 0."""
+        return torch.where(2 * scene.coverage < self.coverage, 2 * scene.coverage / self.coverage, 1)
+
     def posterior(self, scene: Scene, columns: Iterator[Tensor]) -> Tensor:
-        """ln q. The weights suit the labels that they were fitted with, so with fewer, t shrinks."""
+        """ln q."""
         logits, degree = scene.log_probs.clone(), self.degree(scene)
         for weight, slope, column in zip(self.weight, self.slope, columns, strict=True):
             logits.addcmul_(weight + slope * degree, column)
-        trust = self.trust * ((scene.coverage + 1e-9) / (self.coverage + 1e-9)).sqrt().clamp(max=1)
-        return torch.logaddexp(logits.log_softmax(1) + trust.log(), scene.log_probs + (-trust).log1p())
+        return blend(logits, scene.log_probs, self.trust * self.support(scene))
 
 
 class Evidence(calkit.Calibrator):
@@ -143,10 +143,10 @@ def _fit_weights(module: Weighing, scene: Scene, columns: list[Tensor], labels: 
         Group([torch.stack(columns, dim=2) @ shares], spread=1.0, signed=False),
         Group([degree * columns[c] for c in plain], spread=0.08),
     ]
-    weights, log_factor = stack(scene.log_probs, groups, labels)
+    weights, trust = stack(scene.log_probs, groups, labels)
     module.weight[plain], module.weight[fitted], consensus, module.slope[plain] = weights
     module.weight += consensus * shares
-    module.trust.fill_(log_factor - math.log(_ODDS_ON_TEMPERATURE)).sigmoid_()
+    module.trust.copy_(trust)
 
 
 @calkit.hookimpl
