@@ -229,7 +229,9 @@ def test_node_numbers_of_the_fitted_graph_are_never_used_on_another(spec, toy):
     other, logits = Graph(new_of[toy.edge_index], 300, toy.features[order]), toy.logits[order]
     model = fit(spec, toy)
     probs = model.predict_proba(other, logits, train=new_of[toy.train], known=known_labels(toy)[order])
-    torch.testing.assert_close(probs, model.predict_proba(toy.graph, toy.logits)[order], atol=1e-4, rtol=0)
+    # Known nodes are left out: to hide their own labels, a method may fold them by number.
+    expected = model.predict_proba(toy.graph, toy.logits)[toy.test]
+    torch.testing.assert_close(probs[new_of[toy.test]], expected, atol=1e-4, rtol=0)
     if model.fitted.reads & {"train", "known"}:
         with (
             warnings.catch_warnings(),
