@@ -1,4 +1,4 @@
-"""Exact solvers for the scaling methods. They work in NumPy on the calibration rows, from any device."""
+"""The calibration rows in NumPy, from any device, and the exact temperature for them."""
 
 import math
 import warnings
@@ -122,60 +122,3 @@ def _gap_moments(sample: Sample, inverse: float) -> tuple[float, float]:
         mean -= float(first.sum())
         variance += float((second - first * first).sum())
     return mean / sample.rows, variance / sample.rows
-
-
-def fit_affine(
-    sample: Sample, penalty: NDArray, bias_penalty: float, usual_bias: NDArray
-) -> tuple[NDArray, NDArray]:
-    """The W and b of least NLL(z + W z + b) + sum(penalty * W^2) + bias_penalty * |b - usual_bias|^2.
-
-    W has the shape of `penalty`: it is a matrix, or only a diagonal. A class that no row has takes no
-    part, since the fit would learn never to predict it.
-    """
-    from scipy.optimize import minimize
-
-    ridge = np.append(penalty, np.full(sample.classes, bias_penalty))
-    present = np.bincount(np.concatenate(sample.labels), minlength=sample.classes) > 0
-    start = np.where(present, usual_bias, -np.inf)
-    curvature = sum(_against(doubt(z + start[:, None]), z * z, penalty.ndim) for z in sample.blocks)
-    # In these units every parameter has about the same curvature, which saves most of the iterations.
-    unit = 1 / np.sqrt(curvature / sample.rows + 2 * ridge + 1e-8)
-
-    def parameters(point: NDArray, bias: NDArray) -> tuple[NDArray, NDArray]:
-        values = (unit * point).astype(np.float32)
-        return values[: penalty.size].reshape(penalty.shape), values[penalty.size :] + bias
-
-    def objective(point: NDArray) -> tuple[float, NDArray]:
-        (nll, gradient), values = _affine_nll(sample, *parameters(point, start)), unit * point
-        return nll + ridge @ values**2, unit * (gradient + 2 * ridge * values)
-
-    limits = {"ftol": 1e-8, "gtol": 1e-4, "maxiter": 500}
-    best = minimize(objective, np.zeros(len(unit)), jac=True, method="L-BFGS-B", options=limits).x
-    return parameters(best, usual_bias)
-
-
-def doubt(block: NDArray) -> NDArray:
-    """p (1 - p): how strongly a row's NLL bends with each of its logits."""
-    probs = softmax(block)
-    return probs * (1 - probs)
-
-
-def _against(by_class: NDArray, inputs: NDArray, ndim: int) -> NDArray:
-    """For each entry of W and then of b, the sum over rows of `by_class` times what the entry multiplies."""
-    weight = by_class @ inputs.T if ndim == 2 else np.einsum("kr,kr->k", by_class, inputs)
-    return np.concatenate([weight.ravel(), by_class.sum(1)], dtype=np.float64)
-
-
-def _affine_nll(sample: Sample, weight: NDArray, bias: NDArray) -> tuple[float, NDArray]:
-    nll, gradient = 0.0, np.zeros(weight.size + bias.size)
-    for block, at_label in zip(sample.blocks, sample.positions, strict=True):
-        out = weight @ block + block if weight.ndim == 2 else (1 + weight[:, None]) * block
-        out += bias[:, None]
-        out -= out.max(0)
-        true = out.take(at_label)
-        total = np.exp(out, out=out).sum(0)
-        nll += (np.log(total) - true).sum(dtype=np.float64)
-        out /= total
-        out.ravel()[at_label] -= 1
-        gradient += _against(out, block, weight.ndim)
-    return nll / sample.rows, gradient / sample.rows

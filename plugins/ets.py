@@ -1,5 +1,6 @@
 """Ensemble temperature scaling (Zhang et al., ICML 2020): p = w1 softmax(z / T) + w2 softmax(z) + w3 / K."""
 
+import math
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -20,7 +21,7 @@ class Ensemble(torch.nn.Module):
     def __init__(self, scaled: torch.nn.Module) -> None:
         super().__init__()
         self.scaled: Any = scaled
-        self.log_weights = torch.nn.Parameter(torch.tensor([1, _LEAST, _LEAST]).log())
+        self.log_weights = torch.nn.Parameter(torch.tensor([0, math.log(_LEAST), math.log(_LEAST)]))
 
     def forward(self, batch: Batch) -> Tensor:
         w1, w2, w3 = self.log_weights.softmax(0)
@@ -71,9 +72,9 @@ def _best_weights(likelihoods: NDArray) -> NDArray:
 
     def objective(weights: NDArray) -> tuple[float, NDArray]:
         mixed = weights @ likelihoods
-        return weights.sum() - np.log(mixed).mean(), 1 - likelihoods @ (1 / mixed) / len(mixed)
+        return weights.sum() - np.log(mixed).sum() / len(mixed), 1 - likelihoods @ (1 / mixed) / len(mixed)
 
-    settings = {"method": "SLSQP", "bounds": [(_LEAST, 1)] * 3, "tol": 1e-10}
+    settings = {"method": "SLSQP", "bounds": [(_LEAST, 1)] * 3, "tol": 1e-9}
     return minimize(objective, [0.98, 0.01, 0.01], jac=True, **settings).x.clip(_LEAST)
 
 

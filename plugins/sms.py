@@ -11,7 +11,8 @@ from torch import Tensor
 
 import calkit
 from calkit import Batch, Context, NonNegative, Problem, Shapes
-from calkit_plugins._solvers import Sample, fit_affine, fit_temperature, softmax
+from calkit_plugins._affine import fit_affine
+from calkit_plugins._solvers import Sample, fit_temperature, softmax
 
 
 class ClassMatrix(torch.nn.Module):

@@ -9,7 +9,8 @@ from torch import Tensor
 
 import calkit
 from calkit import Batch, NonNegative, Problem, Shapes
-from calkit_plugins._solvers import Sample, doubt, fit_affine, fit_temperature
+from calkit_plugins._affine import doubt, fit_affine
+from calkit_plugins._solvers import Sample, fit_temperature
 
 
 class ClassScales(torch.nn.Module):

@@ -208,3 +208,33 @@ def test_cuda_tensors_give_the_same_probabilities(spec):
     torch.testing.assert_close(
         probs.cpu(), fitted(spec, logits, labels).predict_proba(None, logits), atol=2e-3, rtol=0
     )
+
+
+@pytest.mark.filterwarnings("ignore::calkit.CalibrationWarning")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("spec", METHODS)
+@given(
+    st.sampled_from([1, 2, 9, 200]),
+    st.integers(2, 6),
+    st.sampled_from([0, 1e-6, 1, 1e3, 1e12]),
+    st.integers(0, 99),
+)
+def test_any_calibration_set_gives_probabilities_no_worse_on_it(spec, n, classes, unit, seed):
+    logits, labels = sample(n, classes, seed=seed)
+    logits = unit * logits.round()
+    probs = fitted(spec, logits, labels).predict_proba(None, logits)
+    before, after = (
+        calkit.evaluate(labels, **given)["nll"] for given in ({"logits": logits}, {"probs": probs})
+    )
+    # SMS gives up to 1 / (n + 1) of the mass to the uniform distribution.
+    assert after <= before + (np.log1p(1 / n) if spec == "sms" else 0) + 1e-5
+    assert probs.min() > 0
+
+
+@pytest.mark.parametrize("spec", ["vs", "sms"])
+@pytest.mark.parametrize("n", [100, 20_000])
+def test_a_class_without_items_keeps_the_probability_that_ts_gives_it(spec, n):
+    logits, labels = sample(n)
+    rows = logits[labels != 3], labels[labels != 3]
+    share, expected = (fitted(name, *rows).predict_proba(None, rows[0])[:, 3].mean() for name in (spec, "ts"))
+    assert share.item() == pytest.approx(expected.item(), rel=0.1)
