@@ -32,7 +32,7 @@ def _pooled(log_probs: Tensor, answer: Tensor) -> Tensor:
 
 
 def fit_tie(log_probs: Tensor, answer: Tensor) -> float:
-    """The `tie` that takes back half of the confidence that pooling adds. The other half would cost more NLL."""
+    """The `tie` that takes back half of the confidence that pooling adds. The rest would cost more NLL."""
 
     def added(tie: float) -> float:
         kept = keep_answers(log_probs, answer, tie)

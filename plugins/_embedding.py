@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from calkit import Csr, Graph
-from calkit_plugins._scene import both_ways, fixed_draws
+from calkit_plugins._scene import fixed_draws, spreading
 
 CHUNK = 4096  # rows at a time
 COMPONENTS = 64
@@ -19,6 +19,7 @@ SHARPNESS = 3.0
 def balanced(graph: Graph) -> Tensor | Csr:
     """Features with rows about 1 long: tf-idf if they are sparse, and else clipped standard scores."""
     features = graph.features
+    assert features is not None
     if isinstance(features, Csr):
         return _tf_idf(features)
     spread, mean = torch.std_mean(features, 0, correction=0)
@@ -71,8 +72,8 @@ class Kernel:
         # One soft step of k-means, from random directions, moves the centres to where the points are.
         draws = torch.randn(CENTRES, points.shape[1], generator=fixed_draws()).to(points.device)
         start = 40 * normalize(draws * (points - points.mean(0)).square_().mean(0).sqrt())
-        sums = sum((start @ part.T).sub_(10).exp_() @ part for part in points.split(CHUNK))
-        centres = normalize(sums.double(), eps=1e-60).float()
+        sums = [(start @ part.T).sub_(10).exp_() @ part for part in points.split(CHUNK)]
+        centres = normalize(torch.stack(sums).sum(0, dtype=torch.float64), eps=1e-60).float()
         identity = torch.eye(CENTRES, device=points.device)
         root = torch.linalg.cholesky(_similarity(centres, centres) + 0.01 * identity)
         return cls(points, centres, torch.linalg.solve_triangular(root.T, identity, upper=True))
@@ -91,7 +92,5 @@ def own_kernel(graph: Graph) -> Kernel:
 
 def context_kernel(graph: Graph) -> Kernel:
     """Compares nodes by their own features and by those within two hops."""
-    adjacency, own = graph.cached(both_ways), graph.cached(components)
-    scale = adjacency.offsets.diff().rsqrt()
-    spread = adjacency.scaled(scale, scale)
+    spread, own = graph.cached(spreading), graph.cached(components)
     return Kernel.of(normalize(torch.cat([0.7 * _on_sphere(own), _on_sphere(spread @ (spread @ own))], 1)))

@@ -1,4 +1,4 @@
-"""Evidence from the labels of nodes with similar features. Every model leaves a row's own label out, exactly."""
+"""Evidence from the labels of nodes with similar features. Each model leaves a row's own label out."""
 
 from collections.abc import Callable, Iterator
 

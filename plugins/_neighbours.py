@@ -1,4 +1,4 @@
-"""Evidence from a node's surroundings. Each function yields [rows, K] columns that ignore a row's own label."""
+"""Evidence from a node's surroundings, as [rows, K] columns that ignore a row's own label."""
 
 import math
 from collections.abc import Iterator
@@ -6,20 +6,19 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from calkit_plugins._scene import Scene
+from calkit_plugins._scene import FOLDS, Scene, spreading
 
-FOLDS = 6
 _FLOOR = 0.02
 _WALKS = 20_000  # diffusion stops once a typical node has so many walks: by then it has mixed
 
 
 def log_share(mass: Tensor) -> Tensor:
-    """The log of each class's share, floored so that no absence is damning. It is flat where mass is scarce."""
+    """Each class's log share, floored so that no absence is damning. It is flat where mass is scarce."""
     return (mass / (mass.sum(1, keepdim=True) + _FLOOR)).add_(_FLOOR).log_()
 
 
 def neighbours(scene: Scene) -> Iterator[Tensor]:
-    """The neighbours' known labels: counted, and against what the classifier predicted for those neighbours."""
+    """The neighbours' known labels: counted, and against what the classifier predicted for them."""
     votes = scene.batch.take(scene.votes)
     yield votes.log1p()
     expected = scene.around_rows(scene.probs * (scene.known >= 0)[:, None])
@@ -35,9 +34,8 @@ def two_hops(scene: Scene) -> Iterator[Tensor]:
 
 def diffusion(scene: Scene) -> Iterator[Tensor]:
     """The labels that walks of three to ten steps reach. Each row hears only from the other folds."""
-    size = scene.degree[:, 0] + 1
-    hops = min(int(math.log(_WALKS) / math.log(max(size.mean().item(), 2))), 10)
-    spread, fold = scene.adjacency.scaled(size.rsqrt(), size.rsqrt()), _folds(scene)[:, None]
+    hops = min(int(math.log(_WALKS) / math.log(max(scene.degree.mean().item() + 1, 2))), 10)
+    spread, fold = scene.batch.graph.cached(spreading), scene.folds[:, None]
     mass = torch.zeros_like(scene.batch.logits)
     for part in range(FOLDS if hops > 2 else 0):
         heat, listens = spread @ (spread @ (scene.labels * (fold == part))), scene.batch.take(fold) != part
@@ -45,14 +43,6 @@ def diffusion(scene: Scene) -> Iterator[Tensor]:
             heat = spread @ heat
             mass.addcmul_(scene.batch.take(heat), listens)
     yield log_share(mass)
-
-
-def _folds(scene: Scene) -> Tensor:
-    """A hash of each node's surroundings, so that folds do not depend on how the nodes are numbered."""
-    colour = scene.degree % 61
-    for _ in range(2):
-        colour = (scene.adjacency @ (colour**3 % 59) + colour) % 61
-    return colour[:, 0] % FOLDS
 
 
 def compatibility(scene: Scene) -> Iterator[Tensor]:

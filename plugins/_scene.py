@@ -9,6 +9,8 @@ from torch import Tensor
 from calkit import Batch, Csr, Graph
 from calkit.nn import looped_adjacency
 
+FOLDS = 6
+
 
 def fixed_draws() -> torch.Generator:
     """Random numbers that are the same in every call, and leave the global generator alone."""
@@ -24,6 +26,13 @@ def both_ways(graph: Graph) -> Csr:
     if form.equal(form.T):
         return matrix
     return Graph(graph.edge_index, graph.num_nodes, undirected=True).adjacency
+
+
+def spreading(graph: Graph) -> Csr:
+    """`both_ways`, with the weights of a graph convolution."""
+    adjacency = graph.cached(both_ways)
+    scale = adjacency.offsets.diff().rsqrt()
+    return adjacency.scaled(scale, scale)
 
 
 @dataclass
@@ -42,6 +51,14 @@ class Scene:
     def degree(self) -> Tensor:
         """[N, 1]: the number of neighbours, which a node's self loop does not add to."""
         return self.adjacency.offsets.diff()[:, None] - 1.0
+
+    @cached_property
+    def folds(self) -> Tensor:
+        """[N]: a hash of each node's surroundings, so that its fold does not depend on its number."""
+        colour = self.degree % 61
+        for _ in range(2):
+            colour = (self.adjacency @ (colour * colour * colour % 59) + colour) % 61
+        return colour[:, 0].long() % FOLDS
 
     @cached_property
     def probs(self) -> Tensor:

@@ -13,7 +13,7 @@ _ODDS_ON_OFFSET = 9  # before the labels are seen
 
 
 class Group(NamedTuple):
-    """Columns [rows, K] whose weights share a normal prior about 0. `spread` is a first guess of its width."""
+    """Columns [rows, K] whose weights share a normal prior about 0. `spread` is a guess at its width."""
 
     columns: Sequence[Tensor]
     spread: float
@@ -52,7 +52,7 @@ class _Regression:
 def stack(offset: Tensor, groups: Sequence[Group], labels: Tensor) -> tuple[list[Tensor], Tensor]:
     """Each group's weights, and the probability that this model is right, and not `offset` alone.
 
-    Projected Newton steps alternate with MacKay's update of the priors, in which a guess counts as one weight.
+    Projected Newton steps alternate with MacKay's update of the priors, where a guess counts as one weight.
     """
     sizes = [len(group.columns) for group in groups]
     model = _Regression(offset.T, torch.stack([c.T for group in groups for c in group.columns]), labels)

@@ -10,9 +10,8 @@ from torch.nn.functional import one_hot
 
 import calkit
 from calkit import Batch, Context, Csr, Problem, Rate, Shapes
+from calkit_plugins._scene import FOLDS, Scene
 from calkit_plugins._stacking import Group, blend, floored, stack
-
-_FOLDS = 5
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Propagation:
     def log_probs(self, batch: Batch, probs: Tensor) -> Tensor:
         """Unknown rows hear all labels. Known rows hear those of the other folds, and so never their own."""
         known, scores = batch.context.known, torch.empty_like(batch.logits)
-        fold = torch.where(known >= 0, torch.arange(len(known), device=known.device) % _FOLDS, _FOLDS)
+        fold = torch.where(known >= 0, Scene(batch).folds, FOLDS)
         for part in batch.take(fold).unique():
             heard = self(batch.graph.normalized, probs, known.masked_fill(fold == part, -1))
             scores = torch.where(batch.take(fold == part)[:, None], batch.take(heard), scores)

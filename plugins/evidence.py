@@ -2,7 +2,7 @@
 
     u = ln p + sum_c (w_c + v_c d) e_c,    q = t softmax(u) + (1 - t) p
 
-p is temperature scaling's result, e_0 = ln p, the other e_c are the sources' columns, and d is the log degree.
+p is temperature scaling's result, e_0 = ln p, the other e_c are the sources' columns, d is the log degree.
 t is the probability that the evidence beats p at all. No e_c depends on the node's own label.
 """
 
@@ -24,7 +24,7 @@ _ENOUGH_ENTRIES = 1 << 20  # rows times classes; more would hardly move some twe
 
 
 class Weighing(torch.nn.Module):
-    """Its state is a few dozen numbers. The sources are computed from the labels known where it is applied."""
+    """Its state is a few dozen numbers. The sources read the labels that are known where it is applied."""
 
     temperature: Tensor
     weight: Tensor  # w
@@ -66,7 +66,7 @@ class Weighing(torch.nn.Module):
         return scene.batch.take(scene.degree).log1p().clamp(low, high) - mean
 
     def support(self, scene: Scene) -> Tensor:
-        """The weights suit the labels that they were fitted with. Below half as many, this falls from 1 to 0."""
+        """The weights suit the labels they were fitted with. Below half as many, this falls from 1 to 0."""
         return torch.where(2 * scene.coverage < self.coverage, 2 * scene.coverage / self.coverage, 1)
 
     def posterior(self, scene: Scene, columns: Iterator[Tensor]) -> Tensor:

@@ -73,7 +73,7 @@ class HomophilyScaling(torch.nn.Module):
 class HoTS(FromTemperature):
     """A temperature for each node, from its entropy and its estimated homophily.
 
-    The estimate learns from the training nodes' labels; under a paper preset, from the calibration nodes' too.
+    The estimate learns from the training labels; under a paper preset, from the calibration labels too.
     """
 
     hidden: Width = 32

@@ -12,7 +12,7 @@ from calkit_plugins._scaling import Depth, FromTemperature, NodeScale, Width
 
 
 def wavelets(graph: Graph, order: int, decay: float) -> Tensor:
-    """H: the Chebyshev terms t_k of L = L_sym - I, weighed by exp(-decay k), with an L1 norm of 1 per node."""
+    """H: the Chebyshev terms t_k of L = L_sym - I, times exp(-decay k), with an L1 norm of 1 per node."""
     terms = [(graph.in_degree + graph.out_degree).log1p()[:, None]]
     terms.append(-(graph.normalized @ terms[0]))
     for _ in range(order - 1):
