@@ -26,7 +26,7 @@ class Schedule:
     weight_decay: float = 0.0
     tolerance: float = 0.0
     ties_improve: bool = False  # a value equal to the best counts as progress
-    keep_start: bool = False  # the starting weights compete with the trained ones
+    least_gain: float | None = None  # the starting weights are kept unless the best beat them by this much
     restore: bool = True  # end with the best weights, not the last
     replay: bool = False  # every epoch runs the same ops, so a recording of one may stand for the rest
 
@@ -109,15 +109,16 @@ def descend(
     passes = Passes(train, judge, schedule.replay and parameters[0].is_cpu and runs_natively(parameters[0]))
     values: list[float] = []
     with recycling(), torch.enable_grad():
-        best, waited = judge().item() if schedule.keep_start else math.inf, 0
-        optimiser, snapshot = _Adam(parameters, schedule), _Snapshot(module)
+        to_beat = math.inf if schedule.least_gain is None else judge().item() - schedule.least_gain
+        optimiser, snapshot, best, waited = _Adam(parameters, schedule), _Snapshot(module), math.inf, 0
         while len(values) < schedule.max_epochs and waited != schedule.patience:
             passes.run("train")
             values.append(value := passes.run("judge").item())
             waited += 1
             if value < best - schedule.tolerance or (schedule.ties_improve and value == best):
                 best, waited = value, 0
-                snapshot.take()
+                if value < to_beat:
+                    snapshot.take()
     _require_no_late_parameters(module, parameters)
     if schedule.restore:
         snapshot.restore()

@@ -1,13 +1,10 @@
 """Calibrators that are fitted by gradient descent."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
-from torch.nn.functional import cross_entropy
 
 from calkit.base import Calibrator
 from calkit.batch import Batch
@@ -15,8 +12,6 @@ from calkit.fitting import Schedule, descend
 from calkit.options import Count, NonNegative, Positive
 from calkit.problem import Problem
 from calkit.replay import each_pass, is_replayable
-
-Judge = Callable[[Tensor], Tensor]
 
 
 class IterativeCalibrator(Calibrator):
@@ -47,11 +42,6 @@ class IterativeCalibrator(Calibrator):
         labels, held_out = training.take(problem.labels), stopping.take(problem.labels)
         classes = problem.context.logits.shape[1]
         loss = self.registry.loss_for(self.loss, problem.labels[problem.calibration], classes)
-        judge = (
-            _GainBeyondChance(held_out)
-            if self.loss == "nll" and not self.released
-            else _plain(loss, held_out)
-        )
         tracked: dict[str, list[Tensor]] = defaultdict(list)
 
         def objective() -> Tensor:
@@ -65,10 +55,13 @@ class IterativeCalibrator(Calibrator):
             stopping.penalties.clear()
             for name, value in stopping.tracked.items():
                 each_pass(_keep, tracked[name], value)
-            return judge(logits)
+            return loss(logits, held_out)
 
         values = descend(
-            module, objective, criterion, self._schedule(is_replayable(module) and is_replayable(loss))
+            module,
+            objective,
+            criterion,
+            self._schedule(stopping.size, is_replayable(module) and is_replayable(loss)),
         )
         problem.history.update(
             {name: torch.stack(rows[-len(values) :]).cpu() for name, rows in tracked.items()}
@@ -82,35 +75,14 @@ class IterativeCalibrator(Calibrator):
         held = (torch.randperm(len(nodes)) < len(nodes) // 3).to(nodes.device)
         return nodes[~held], nodes[held]
 
-    def _schedule(self, replay: bool) -> Schedule:
+    def _schedule(self, held_out: int, replay: bool) -> Schedule:
         limits = (self.max_epochs, self.patience, self.lr, self.weight_decay)
         if self.released:
             return Schedule(*limits, ties_improve=True, replay=replay)
-        return Schedule(*limits, tolerance=1e-5, keep_start=True, replay=replay)
+        # The best of many epochs gains a few nats in all by luck, and the fewer the nodes, the more it costs
+        # to believe them: this asks for 5 nats of 36 nodes, and for 1 of 900.
+        return Schedule(*limits, tolerance=1e-5, least_gain=30 * held_out**-1.5, replay=replay)
 
 
 def _keep(rows: list[Tensor], value: Tensor) -> None:
     rows.append(value.clone())
-
-
-def _plain(loss: Module, labels: Tensor) -> Judge:
-    return lambda logits: loss(logits, labels)
-
-
-class _GainBeyondChance:
-    """The mean change in NLL since the first call, plus a standard error of it and a toll of one nat in all.
-
-    Choosing the best of many epochs on few nodes flatters the winner, and this takes that back.
-    """
-
-    def __init__(self, labels: Tensor) -> None:
-        self.labels = labels
-        self.start: Tensor | None = None
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        nll, count = cross_entropy(logits, self.labels, reduction="none"), len(self.labels)
-        if self.start is None:
-            self.start = nll
-            return nll.new_zeros(())
-        spread, mean = torch.std_mean(nll - self.start, correction=0)
-        return mean.add(spread, alpha=count**-0.5) + 1 / count

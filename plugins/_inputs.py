@@ -15,6 +15,9 @@ from calkit_plugins._structure import CENTRALITIES, FrozenDegreeTable, Node2Vec,
 
 Structure = Literal["degree", "centrality", "node2vec"]
 
+# An input with more ways to overfit is scaled down, so it is learnt later and early stopping can leave it out.
+_LOGITS_LENGTH, _FEATURES_LENGTH = 0.25, 0.03
+
 
 def raw_logits(context: Context) -> Tensor:
     return context.logits
@@ -32,12 +35,14 @@ class Inputs:
 
     def logits(self) -> Input:
         values = raw_logits if self.released else centred_logits
-        return Input(values, self.shapes.classes, standardize=not self.released)
+        return Input(values, self.shapes.classes, None, not self.released, _LOGITS_LENGTH)
 
     def features(self) -> Input | None:
         if not self.shapes.features:
             return None
-        return Input(node_features, self.shapes.features, self.feature_width, standardize=not self.released)
+        return Input(
+            node_features, self.shapes.features, self.feature_width, not self.released, _FEATURES_LENGTH
+        )
 
     def structure(self) -> Input:
         if self.structure_kind == "centrality":

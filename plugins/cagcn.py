@@ -36,7 +36,7 @@ class CaGCN(FromTemperature):
     hidden: Width = 16
     dropout: Rate = 0.5
     margin: NonNegative = 0.0
-    weight_decay: NonNegative = 0.001
+    weight_decay: NonNegative = 0.0001
 
     reads_features: ClassVar[bool] = False
     presets: ClassVar = calkit.paper_presets(weight_decay=0.0)

@@ -43,6 +43,9 @@ class _Stack(torch.nn.Module):
         self.first = InputLayer([group for _, group in found], widths[0])
         self.bias = torch.nn.Parameter(torch.zeros(self.first.columns))
         self.later = torch.nn.ModuleList(BlockLinear(self.count, hidden, width) for width in widths[1:])
+        if self.later and preset is None:
+            # Outputs start near 0, so that stopping early means staying near temperature scaling.
+            self.later[-1].weight.data *= 0.1
         self.complete(widths, released=preset is not None)
 
     def complete(self, widths: list[int], released: bool) -> None:

@@ -51,15 +51,15 @@ class GETS(FromTemperature):
     backbone: str = "gcn"
     layers: Depth = 2
     hidden: Width = 16
-    dropout: Rate = 0.5
+    dropout: Rate = 0.2
     feature_width: Width = 16
     structure: Structure = "degree"
     structure_width: Width = 16
     gate: str = "noisy_top_k"
-    k: Count = 2
+    k: Count = 4
     balance: NonNegative = 1.0
     lr: Positive = 0.01
-    weight_decay: NonNegative = 0.001
+    weight_decay: NonNegative = 0.0001
 
     presets: ClassVar = {
         f"paper/{dataset}": dict(zip(_SETTINGS, values, strict=True)) for dataset, values in _RELEASED.items()

@@ -26,6 +26,7 @@ class Input:
     width: int
     embed: int | None = None
     standardize: bool = False
+    length: float = 1.0  # the root-mean-square length of a standardised row
 
 
 def glorot(*shape: int, fan_in: int, fan_out: int) -> Parameter:
@@ -70,7 +71,7 @@ class _Reader(Module):
         self.weight = Parameter(weight if source.embed else _side_by_side(weight).contiguous())
         if source.embed:
             # The last row is the map's offset.
-            bound = 1 if source.standardize else source.width**-0.5
+            bound = source.width**-0.5
             self.embedding = Parameter(
                 torch.empty(len(bounds), source.width + 1, source.embed).uniform_(-bound, bound)
             )
@@ -80,9 +81,8 @@ class _Reader(Module):
 
     def adapt(self, context: Context) -> None:
         if self.source.standardize:
-            self.mean[0], self.scale[:, 0] = context.cached(
-                lambda _: _statistics(self._read(context)), key=self.source
-            )
+            mean, scale = context.cached(lambda _: _statistics(self._read(context)), key=self.source)
+            self.mean[0], self.scale[:, 0] = mean, scale * self.source.length
 
     def _read(self, context: Context) -> Tensor | Csr:
         values = context.cached(self.values)
@@ -131,12 +131,10 @@ def _statistics(values: Tensor | Csr) -> tuple[Tensor, Tensor]:
 class BlockLinear(Module):
     """`count` linear layers side by side: [n, count * inputs] -> [n, count * outputs]."""
 
-    def __init__(self, count: int, inputs: int, outputs: int, *, zero: bool = False) -> None:
+    def __init__(self, count: int, inputs: int, outputs: int) -> None:
         super().__init__()
         self.weight = glorot(count, inputs, outputs, fan_in=inputs, fan_out=outputs)
         self.bias = Parameter(torch.zeros(count, outputs))
-        if zero:
-            torch.nn.init.zeros_(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         blocks = x.unflatten(1, self.weight.shape[:2]).transpose(0, 1)
