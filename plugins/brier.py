@@ -11,6 +11,8 @@ import calkit
 class Brier(torch.nn.Module):
     """Squared distance between the probabilities and the one-hot label."""
 
+    replayable = True
+
     def __init__(self, *, multilabel: bool = False) -> None:
         super().__init__()
         self.multilabel = multilabel

@@ -18,6 +18,8 @@ class Focal(torch.nn.Module):
     cross-entropy. A paper preset adds their floor under p and their weighting of labels.
     """
 
+    replayable = True
+
     def __init__(
         self, *, gamma: calkit.NonNegative | None = None, multilabel: bool = False, preset: str | None = None
     ) -> None:

@@ -44,6 +44,7 @@ class MaxEnt(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.focal = registry.loss("focal", gamma=gamma, multilabel=multilabel, preset=preset)
+        self.replayable = getattr(self.focal, "replayable", False)
         self.form, self.multilabel, self.released = form, multilabel, preset is not None
         priors = _as_distributions(prior, multilabel)
         # Only Equation 2 counts the classes from 1.

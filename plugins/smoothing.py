@@ -11,6 +11,8 @@ import calkit
 class LabelSmoothing(torch.nn.Module):
     """Cross-entropy against a label that is mixed with `epsilon` of the uniform distribution."""
 
+    replayable = True
+
     def __init__(self, *, epsilon: calkit.Rate = 0.1, multilabel: bool = False) -> None:
         super().__init__()
         self.epsilon = epsilon

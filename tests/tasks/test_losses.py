@@ -202,3 +202,19 @@ def test_a_loss_fits_a_calibrator(toy, name):
     loss = calkit.Registry().loss_for(name, toy.labels[toy.calibration], 4)
     reached = loss(model.predict_logits(toy.graph, toy.logits)[toy.train], toy.labels[toy.train])
     assert model.history["stopping"].min() == pytest.approx(reached.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "spec", ["focal", "maxent:form=mean_variance", "maxent:form=abstract", "brier", "label_smoothing"]
+)
+def test_a_replayed_fit_follows_the_loss(toy, spec, monkeypatch):
+    def history():
+        model = calkit.calibrator("cagcn", loss=spec, max_epochs=8, patience=None)
+        return model.fit(toy.graph, toy.logits, toy.labels, calibration=toy.calibration).history["stopping"]
+
+    assert make(spec).replayable
+    replayed = history()
+    monkeypatch.setattr(
+        type(make(spec)), "replayable", property(lambda _: False, lambda *_: None), raising=False
+    )
+    torch.testing.assert_close(replayed, history())
