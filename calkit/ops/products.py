@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from calkit.errors import InputError
+from calkit.ops import dense_gpu
 from calkit.ops.arguments import expect, expect_sparse
 from calkit.ops.backend import extension, launch, runs_natively
 from calkit.ops.buffers import empty, with_contiguous_rows
@@ -144,22 +145,15 @@ def _columns(matrix: Tensor, segments: Segments) -> Tensor:
 def _dense_sum(terms: list[Any], bias: Tensor | None, out: Tensor) -> None:
     if out.is_cpu:
         extension.run("dense_sum", terms, None if bias is None else bias.contiguous(), out, launch(out))
-        return
-    out[:] = 0 if bias is None else bias
-    for left, right, segments in terms:
-        for source, target, width in segments:
-            out[:, target : target + width].addmm_(left, right[:, source : source + width])
+    else:
+        dense_gpu.dense_sum(terms, bias, out)
 
 
 def _dense_sum_backward(terms: list[Any], grad_bias: Tensor | None, grad: Tensor) -> None:
     if grad.is_cpu:
         extension.run("dense_sum_backward", terms, grad_bias, grad, launch(grad))
-        return
-    if grad_bias is not None:
-        torch.sum(grad, 0, out=grad_bias)
-    for left, grad_right, segments in terms:
-        for source, target, width in segments:
-            grad_right[:, target : target + width] = left.T @ grad[:, source : source + width]
+    else:
+        dense_gpu.dense_sum_backward(terms, grad_bias, grad)
 
 
 class _PortableProduct(torch.autograd.Function):

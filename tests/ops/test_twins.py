@@ -1,14 +1,25 @@
 """Each kernel against its plain-torch twin, and each twin against the dense formula."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from twins import DEVICES, assert_twins_agree, random_csr, seeds, sizes, widths
+from twins import (
+    DEVICES,
+    assert_alike,
+    assert_twins_agree,
+    random_csr,
+    seeds,
+    sizes,
+    values_and_gradients,
+    widths,
+)
 
 import calkit
 from calkit import ops
-from calkit.ops import buffers, sparse_product
+from calkit.ops import buffers, dense_gpu, products, sparse_product
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 rates = st.sampled_from([0.0, 0.3])
@@ -63,11 +74,11 @@ def test_product_sum(device, seed, rows, depth, width, order, used):
 
     shapes = [(rows, depth), (depth, used * width), (9, used * width), (depth, 3 * width), (3 * width,)]
     inputs = [normal(device, *shape) for shape in shapes]
-    if device == "cpu":
-        assert_twins_agree(op, *inputs, oracle=oracle)
-    else:
-        # The dense half is torch's own product there, so only the values are of interest.
-        torch.testing.assert_close(op(*inputs), oracle(*inputs), rtol=1e-4, atol=1e-3)
+    assert_twins_agree(op, *inputs, oracle=oracle)
+    with mock.patch.multiple(
+        products, _dense_sum=dense_gpu.dense_sum, _dense_sum_backward=dense_gpu.dense_sum_backward
+    ):
+        assert_alike(*(values_and_gradients(each, inputs, "native") for each in (op, oracle)))
 
 
 @given(seeds, sizes, widths, st.booleans(), rates)
