@@ -19,7 +19,9 @@ class Ranking {
  public:
   CALKIT_DEVICE Ranking(const RoutingOperands& op, int64_t row)
       : smooth_load(op.noise && op.k < op.count), op_(op), row_(row), first(after({INFINITY, -1})), last(first) {
-    for (int rank = 1; rank < op.k; ++rank) total_ += expf((last = after(last)).score - first.score);
+    float total = 1.f;
+    for (int rank = 1; rank < op.k; ++rank) total += expf((last = after(last)).score - first.score);
+    share_ = 1.f / total;
     runner_up = smooth_load ? after(last) : last;
   }
 
@@ -45,7 +47,7 @@ class Ranking {
     return best;
   }
 
-  CALKIT_DEVICE float gate(const Pick& pick) const { return expf(pick.score - first.score) / total_; }
+  CALKIT_DEVICE float gate(const Pick& pick) const { return expf(pick.score - first.score) * share_; }
   CALKIT_DEVICE bool clears_runner_up(const Pick& pick) const { return pick.score > runner_up.score; }
 
   // By how many deviations an expert's score clears the rival that it must beat to be chosen.
@@ -65,7 +67,7 @@ class Ranking {
  private:
   const RoutingOperands& op_;
   const int64_t row_;
-  float total_ = 1.f;
+  float share_;
 
  public:
   Pick first, last, runner_up;
