@@ -76,3 +76,10 @@ def test_no_cuda_kernel_spills_registers(build):
     usage = re.findall(r"Function properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill", log)
     assert len(usage) == log.count("Compiling entry function") > 20
     assert [name for name, stack, spilled in usage if int(stack) or int(spilled)] == []
+
+
+def test_the_emulation_exposes_a_missing_barrier_and_a_divergent_shuffle(tmp_path):
+    shim, program = ROOT / "csrc" / "emulation", tmp_path / "faulty"
+    sources = Path(__file__).with_name("faulty_kernels.cpp"), shim / "warp.cpp"
+    run("g++", "-std=c++20", "-fcf-protection=none", "-I", shim, *sources, "-o", program)
+    assert run(program).split() == ["wrong", "right", "refused", "right"]
