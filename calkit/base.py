@@ -150,7 +150,9 @@ class Calibrator:
         return state
 
     def _solved(self, shapes: Shapes, problem: Problem) -> Module:
-        module = self.build(shapes).to(problem.labels.device)
+        module = self.build(shapes)
+        if not problem.labels.is_cpu:
+            module.to(problem.labels.device)
         if not len(problem.calibration):
             warnings.warn(
                 "A label is missing for every calibration item, so it is not calibrated.",

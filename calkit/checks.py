@@ -175,10 +175,11 @@ def _as_indices(chosen: Tensor, n: int, name: str) -> Tensor:
     indices = as_integers(chosen, name).long()
     if not len(indices):
         return indices
-    low, high = (int(end) for end in torch.aminmax(indices))
+    listed = indices.numpy(force=True)
+    low, high = listed.min(), listed.max()
     if low < 0 or high >= n:
         raise InputError(f"{name} has the node {low if low < 0 else high}, but there are {n} nodes, from 0.")
-    if (indices[1:] > indices[:-1]).all():
+    if (listed[1:] > listed[:-1]).all():
         return indices
     if high <= 1 and len(indices) == n > 2:
         # As indices, more than two zeros and ones would repeat, so this can only be a mask.

@@ -36,10 +36,13 @@ def problems_of(
     """The one problem of a multi-class task, or a two-class problem for each label."""
     (n, classes), device = logits.shape, logits.device
     calibration = checks.as_nodes(calibration, n, "calibration").to(device)
-    train = checks.as_nodes([] if train is None else train, n, "train", allow_empty=True).to(device)
-    checks.require_disjoint(calibration=calibration, train=train)
+    if train is None:
+        train = calibration[:0]
+    else:
+        train = checks.as_nodes(train, n, "train", allow_empty=True).to(device)
+        checks.require_disjoint(calibration=calibration, train=train)
     known = torch.full((n, classes) if multilabel else (n,), -1, device=device)
-    for nodes in (calibration, train):
+    for nodes in filter(len, (calibration, train)):
         known[nodes] = checks.as_labels(labels, nodes, n, classes, multilabel=multilabel).to(device)
     if not multilabel:
         return [Problem(Context(graph, logits, train, known), calibration, train, known)]

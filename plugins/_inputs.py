@@ -61,10 +61,10 @@ class Inputs:
             return None
         return Input(source.for_experts, source.count * (self.shapes.classes + 1), standardize=True)
 
-    def combination(self, text: str) -> list[Input]:
+    def combination(self, text: str) -> dict[str, Input]:
         """The inputs that `text`, such as "logits+features", names and the graph has."""
-        found = [NAMED[name](self) for name in names_in(text)]
-        return [each for each in found if each is not None]
+        found = {name.replace("structure", self.structure_kind): NAMED[name](self) for name in names_in(text)}
+        return {name: each for name, each in found.items() if each is not None}
 
 
 def _centralities(context: Context) -> Tensor:

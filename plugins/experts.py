@@ -13,7 +13,7 @@ from calkit_plugins._scaling import Depth, Width
 
 
 class _Stack(torch.nn.Module):
-    """A first layer on the inputs, then `linear_maps` - 1 more, of which the last has `shapes.outputs` columns."""
+    """A first layer on the inputs, then the `later` linear maps, of which the last gives the outputs."""
 
     maps_per_layer = 1
     replayable = True
@@ -33,14 +33,13 @@ class _Stack(torch.nn.Module):
     ) -> None:
         super().__init__()
         source = Inputs(shapes, preset is not None, feature_width, structure_width, structure)
-        found = [(name, source.combination(name)) for name in inputs]
-        found = [(name, group) for name, group in found if group]
+        found = [group for group in map(source.combination, inputs) if group]
         if not found:
             raise calkit.InputError(f"The experts' inputs are {list(inputs)}, but the graph has no features.")
-        self.names = [name.replace("structure", structure) for name, _ in found]
+        self.names = ["+".join(group) for group in found]
         self.count, self.dropout = len(found), dropout
         widths = [hidden] * (layers * self.maps_per_layer - 1) + [shapes.outputs]
-        self.first = InputLayer([group for _, group in found], widths[0])
+        self.first = InputLayer([list(group.values()) for group in found], widths[0])
         self.bias = torch.nn.Parameter(torch.zeros(self.first.columns))
         self.later = torch.nn.ModuleList(BlockLinear(self.count, hidden, width) for width in widths[1:])
         if self.later and preset is None:

@@ -21,7 +21,7 @@ class _LinearGate(torch.nn.Module):
     def __init__(self, shapes: Shapes, columns: int, feature_width: int, preset: str | None) -> None:
         super().__init__()
         inputs = Inputs(shapes, preset is not None, feature_width).combination("features+logits")
-        self.layer = calkit.nn.InputLayer([inputs], columns, zero=True)
+        self.layer = calkit.nn.InputLayer([list(inputs.values())], columns, zero=True)
 
     def scores(self, batch: Batch) -> Tensor:
         """At all nodes."""

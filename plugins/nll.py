@@ -19,7 +19,9 @@ class NegativeLogLikelihood(torch.nn.Module):
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         if not self.multilabel and _are_class_numbers(labels, logits):
-            return torch.nn.functional.cross_entropy(logits, labels)
+            # torch does not vectorise along a short last axis, so few classes go first.
+            operands = (logits.T[None], labels[None]) if logits.shape[1] < 16 else (logits, labels)
+            return torch.nn.functional.cross_entropy(*operands)
         batch = calkit.nn.LabelledBatch(logits, labels, self.multilabel)
         return -batch.mean(batch.log_likelihood)
 

@@ -23,6 +23,13 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CALKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -52,7 +59,9 @@ def toy():
     kept = (labels[pairs[0]] == labels[pairs[1]]) | (torch.rand(2400, generator=generator) < 0.1)
     edge_index = torch.cat([pairs[:, kept], pairs[:, kept].flip(0)], dim=1)
     one_hot = torch.eye(classes)[labels]
-    features = torch.randn(n, 10, generator=generator) + one_hot @ torch.randn(classes, 10, generator=generator) / 2
+    features = (
+        torch.randn(n, 10, generator=generator) + one_hot @ torch.randn(classes, 10, generator=generator) / 2
+    )
     return SimpleNamespace(
         graph=calkit.Graph(edge_index, num_nodes=n, features=features),
         edge_index=edge_index,

@@ -1,0 +1,61 @@
+"""Runs the commands and code of the README and of docs/, page by page, as a reader would.
+
+A block under `<!-- not run: why -->` is left out, and one under `<!-- file: name -->` is saved as that file.
+A page's Python blocks share their names.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^(?:<!-- (not run|file): (.*?) -->\n+)?```(\w*)\n([\s\S]*?)^```", re.MULTILINE)
+
+
+def steps_of(page):
+    for mark, name, language, code in BLOCK.findall(page.read_text("utf-8")):
+        if mark == "file":
+            yield f"pathlib.Path({name!r}).write_text({code!r}, 'utf-8')"
+        elif not mark and language == "python":
+            yield f"exec({code!r}, globals())"
+        elif not mark and language == "bash":
+            yield f"subprocess.run(['bash', '-e', '-o', 'pipefail', '-c', {code!r}], check=True)"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if list(steps_of(page))], ids=lambda page: page.name)
+def test_the_page_runs(page, tmp_path, data_dir):
+    for folder in ("examples", "configs"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    (tmp_path / "page.py").write_text("\n".join(["import pathlib, subprocess", *steps_of(page)]), "utf-8")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path, "CALKIT_DATA": str(data_dir), "MPLBACKEND": "agg"}
+    done = subprocess.run(
+        [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"`.*?`", "", BLOCK.sub("", page.read_text("utf-8")))
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
