@@ -1,103 +1,34 @@
-"""What every calibrator has in common. A method adds `build` and `solve`."""
+"""The side of a calibrator that its user sees: fit, predict and save."""
 
 import dataclasses
 import os
-import warnings
-from collections.abc import Mapping
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn import Module, ModuleList
+from torch.nn import ModuleList
 
 from calkit import checks
-from calkit.context import Context, Shapes
-from calkit.errors import CalibrationWarning, InputError
+from calkit.context import Shapes
+from calkit.errors import InputError
 from calkit.fitted import Fitted, checked_graph, keep_close_winners, require_features
 from calkit.fitting import seeded
 from calkit.graph import Graph
 from calkit.memory import require_memory
-from calkit.options import Seed
+from calkit.method import Method
 from calkit.problem import Problem, problems_of
 
-if TYPE_CHECKING:
-    from calkit.registry import Registry
 
-
-@dataclass_transform(kw_only_default=True)
-@dataclasses.dataclass(kw_only=True, eq=False)
-class Calibrator:
-    """A subclass is a dataclass, and its fields are its options. Make one with `calkit.calibrator(name)`."""
-
-    seed: Seed = 0
-    preset: str | None = None
-
-    needs_graph: ClassVar[bool] = False
-    reads_features: ClassVar[bool] = (
-        True  # if it reads the graph, the features must then match the fitted ones
-    )
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-
-    def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(kw_only=True, eq=False)(cls)
+class Calibrator(Method):
+    """Make one with `calkit.calibrator(name)`. A method subclasses this, and adds `build` and `solve`."""
 
     def __post_init__(self) -> None:
-        self.name = type(self).__name__
         self.metadata: dict[str, Any] = {}  # anything that JSON can hold; it is saved too
         self.state: Fitted | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The registry is unpickled first, because it loads the plugin files that the classes may be in."""
         return _blank, (vars(self).get("registry"), type(self)), vars(self)
-
-    # What a method supplies.
-
-    def build(self, shapes: Shapes) -> Module:
-        """A module that maps a `Batch` to calibrated logits, with all its state in parameters and buffers."""
-        raise NotImplementedError(f"{self.name} must define build(shapes).")
-
-    def solve(self, module: Any, problem: Problem) -> None:
-        """Fits `module` in place."""
-        raise NotImplementedError(f"{self.name} must define solve(module, problem).")
-
-    def validate(self) -> None:
-        """Raises InputError if the options do not go together, or name something that is not registered."""
-
-    def memory_needed(self, shapes: Shapes, context: Context) -> float:
-        """About how many bytes fitting takes, beyond its inputs."""
-        return 4.0 * context.logits.numel()
-
-    @property
-    def keeps_predictions(self) -> bool:
-        """Whether it promises that no prediction changes."""
-        return False
-
-    @property
-    def tasks(self) -> tuple[str, ...]:
-        return ("node",) if self.needs_graph else ("node", "graph", "multilabel")
-
-    # What a method can use.
-
-    @cached_property
-    def registry(self) -> "Registry":
-        """The one that made this calibrator."""
-        from calkit.api import default_registry
-
-        return default_registry()
-
-    @property
-    def released(self) -> bool:
-        """Whether a preset asks for the behaviour of the authors' released code."""
-        return (self.preset or "").startswith("paper/")
-
-    def delegate(self, spec: str, problem: Problem) -> Any:
-        """The module of another registered calibrator, fitted to the same problem."""
-        other, context = self.registry.calibrator(spec), problem.context
-        shapes = Shapes.of(context.graph if other.needs_graph else None, context.logits.shape[1])
-        return other._solved(shapes, dataclasses.replace(problem, history={}))
-
-    # What users call.
 
     def require_task(self, task: str) -> None:
         if task not in self.tasks:
@@ -135,10 +66,8 @@ class Calibrator:
         shapes = Shapes.of(graph, first.context.logits.shape[1])
         require_memory(self.memory_needed(shapes, first.context), first.labels.device, f"Fitting {self.name}")
         modules = [self._solved(shapes, problem) for problem in problems]
-        reads, epochs = (
-            first.context.reads,
-            max(len(problem.history.get("stopping", ())) for problem in problems),
-        )
+        reads = first.context.reads
+        epochs = max(len(problem.history.get("stopping", ())) for problem in problems)
         if multilabel:
             return Fitted(
                 ModuleList(modules), dataclasses.replace(shapes, classes=len(modules)), True, reads, epochs
@@ -148,23 +77,6 @@ class Calibrator:
             state.fingerprint = None if graph is None else graph.fingerprint
             state.train, state.known = first.train.clone() if "train" in reads else None, first.labels
         return state
-
-    def _solved(self, shapes: Shapes, problem: Problem) -> Module:
-        module = self.build(shapes)
-        if not problem.labels.is_cpu:
-            module.to(problem.labels.device)
-        if not len(problem.calibration):
-            warnings.warn(
-                "A label is missing for every calibration item, so it is not calibrated.",
-                CalibrationWarning,
-                stacklevel=5,
-            )
-            return module.eval()
-        for part in module.modules():
-            if hasattr(part, "adapt"):
-                part.adapt(problem.context)
-        self.solve(module, problem)
-        return module.eval()
 
     def details(
         self,

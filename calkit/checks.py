@@ -132,8 +132,8 @@ def as_probs(probs: Any, *, multilabel: bool = False) -> Tensor:
         return table
     if table.shape[1] == 1:
         return torch.cat([1 - table, table], dim=1)
-    if (row := _row_off_one(table, rounding)) is not None:
-        raise InputError(f"Row {row} of probs sums to {table[row].sum():.6g}, not 1. {hint}")
+    if (off := _row_off_one(table, rounding)) is not None:
+        raise InputError(f"Row {off} of probs sums to {table[off].sum():.6g}, not 1. {hint}")
     return table
 
 

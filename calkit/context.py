@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from calkit.caching import Caching
 from calkit.errors import InputError
@@ -59,6 +60,12 @@ class Context(Caching):
                 raise InputError(self._missing[name])
             self._given[name] = default()
         return self._given[name]
+
+    def adapt(self, module: Module) -> None:
+        """Lets each part of `module` that has `adapt(context)` take its statistics from this data."""
+        for part in module.modules():
+            if adapt := getattr(part, "adapt", None):
+                adapt(self)
 
     @property
     def graph(self) -> Graph:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,7 +53,13 @@ class _Adam:
     """torch's fused Adam step, without the optimiser class, whose first use imports the compiler."""
 
     def __init__(self, parameters: list[Tensor], schedule: Schedule) -> None:
-        self.parameters, self.schedule = parameters, schedule
+        self.parameters = parameters
+        self.settings: dict[str, Any] = {
+            "lr": schedule.lr,
+            "weight_decay": schedule.weight_decay,
+            "fused": True,
+        }
+        self.settings |= {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
         self.means, self.squares = ([torch.zeros_like(p) for p in parameters] for _ in range(2))
         self.steps = [torch.zeros((), device=p.device) for p in parameters]
 
@@ -64,18 +71,7 @@ class _Adam:
             for grad, parameter in zip(grads, self.parameters, strict=True)
         ]
         with torch.no_grad():
-            adam(
-                *(self.parameters, laid_out, self.means, self.squares, [], self.steps),
-                **{"lr": self.schedule.lr, "weight_decay": self.schedule.weight_decay},
-                **{
-                    "beta1": 0.9,
-                    "beta2": 0.999,
-                    "eps": 1e-8,
-                    "amsgrad": False,
-                    "maximize": False,
-                    "fused": True,
-                },
-            )
+            adam(self.parameters, laid_out, self.means, self.squares, [], self.steps, **self.settings)
 
 
 class _Snapshot:

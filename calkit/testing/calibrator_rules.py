@@ -21,7 +21,6 @@ from calkit.replay import is_replayable
 from calkit.saving import load_calibrator
 from calkit.testing import samples
 from calkit.testing.probes import (
-    adapt_to,
     require,
     require_close,
     require_finite,
@@ -64,7 +63,7 @@ def _untrained(model: Calibrator) -> tuple[Module, Problem]:
     sample = ordinary()
     (problem,) = problems_of(sample.graph, sample.logits, sample.labels, **sample.nodes, multilabel=False)
     module = model.build(Shapes.of(sample.graph, CLASSES))
-    adapt_to(module, problem.context)
+    problem.context.adapt(module)
     if isinstance(model, IterativeCalibrator):
         model.start(module, problem)
     return module.train(), problem

@@ -12,7 +12,7 @@ from calkit.context import Shapes
 from calkit.errors import PluginError
 from calkit.mixture import Mixture, count_of
 from calkit.ops.aggregation import expert_shares
-from calkit.testing.probes import adapt_to, shaken
+from calkit.testing.probes import shaken
 from calkit.testing.rules import Subject
 from calkit.testing.samples import CLASSES, NODES, Sample
 
@@ -90,6 +90,6 @@ def part_of(subject: Subject, sample: Sample, outputs: int = 1, count: int = 4, 
     shapes = replace(Shapes.of(sample.graph, CLASSES), outputs=outputs)
     part = _Expert(subject, shapes) if subject.entry.kind == "expert" else _Gate(subject, shapes, count)
     if adapt:
-        adapt_to(part, sample.context())
+        sample.context().adapt(part)
         shaken(part)
     return part.eval()

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from calkit.context import Context
 from calkit.fitting import Schedule, descend, seeded
 from calkit.testing.rules import CPU, Broken
 
@@ -52,12 +51,6 @@ def gradients_of(output: Tensor, wanted: dict[str, Tensor]) -> dict[str, Tensor]
     return dict(
         zip(wanted, torch.autograd.grad(total, [*wanted.values()], materialize_grads=True), strict=True)
     )
-
-
-def adapt_to(module: Module, context: Context) -> None:
-    parts: list[Any] = [part for part in module.modules() if hasattr(part, "adapt")]
-    for part in parts:
-        part.adapt(context)
 
 
 def shaken(module: Module) -> Module:
