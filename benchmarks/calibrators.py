@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ def epoch_seconds(model: Any, data: Job) -> float:
     stamps: list[float] = []
     model.regulariser = lambda *_: calkit.each_pass(lambda: stamps.append(now()))
     data.fit(model)
-    return statistics.median(later - earlier for earlier, later in zip(stamps[3:], stamps[4:], strict=False))
+    return statistics.median(later - earlier for earlier, later in pairwise(stamps[3:]))
 
 
 def _probs(model: Module) -> Tensor:

@@ -49,8 +49,8 @@ class Contest:
 
 @dataclass
 class Case:
-    """`target` is the least ratio of the fastest peer's time to calkit's; `extra_seconds` is the other kind of
-    target, the most by which calkit may be slower. A huge case takes minutes and gigabytes."""
+    """`target` is the least ratio of the fastest peer's time to calkit's; `extra_seconds` is the other kind
+    of target, the most by which calkit may be slower. A huge case takes minutes and gigabytes."""
 
     what: str
     data: str

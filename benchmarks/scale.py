@@ -21,7 +21,7 @@ def _best_seconds(function: Any) -> float:
 
 
 def machine_rates() -> tuple[float, float]:
-    """Operations a second of the faster of torch's and calkit's dense product, and bytes a second of a long read."""
+    """Operations a second of the faster dense product, torch's or ours, and bytes a second of a long read."""
     left, right, long = torch.randn(20_000, 512), torch.randn(512, 256), torch.ones(1 << 28)
     product = min(_best_seconds(lambda: left @ right), _best_seconds(lambda: calkit.ops.linear(left, right)))
     return 2 * left.numel() * 256 / product, long.nbytes / _best_seconds(long.sum)

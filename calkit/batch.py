@@ -80,7 +80,7 @@ class Batch(Caching):
         )
 
     def take(self, values: Tensor) -> Tensor:
-        """The rows' part of a tensor that has a row for each node. One with a row for each row is returned."""
+        """The rows' part of a tensor that has a row for each node. One cut already is returned."""
         return values if self.rows is None or len(values) == self.size else values.index_select(0, self.rows)
 
     def select(self, constant: Any) -> Any:
@@ -91,9 +91,9 @@ class Batch(Caching):
         return self.cached(lambda _: (constant, cut(self.rows)), key=id(constant))[1]
 
     def shared(self, key: Hashable, compute: Callable[[], Value]) -> Value:
-        """compute(), which must depend on the weights and the context alone: no dropout, no noise, not the rows.
+        """compute(), which may depend on the weights and the context, but not on dropout, noise or the rows.
 
-        The weights do not change between a stopping pass and the next training pass, so those compute it once.
+        A stopping pass and the next training pass have the same weights, so they compute it once.
         """
         handed_on = self._reach.handed_on
         if not self._hands_on:

@@ -33,7 +33,7 @@ class Shapes:
 
 
 class Context(Caching):
-    """The graph, the [N, K] float32 logits, and the nodes whose labels are known. None of them may be changed.
+    """The graph, the [N, K] float32 logits, and the nodes whose labels are known. Never change them.
 
     `context.cached(function)` computes an input once. `graph`, `train` and `known` are noted in `reads` when
     they are used, so that a calibrator asks its user for just what it needs; `missing` has the message for

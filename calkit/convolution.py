@@ -23,8 +23,8 @@ def convolve(
 ) -> Tensor:
     """matrix @ sum(input @ weight) + bias.
 
-    Where it pays, matrix @ input is computed on the first call and kept for as long as both exist, so an input
-    must not be changed in place. With `once`, nothing is kept.
+    Where it pays, matrix @ input is computed on the first call and kept for as long as both exist, so an
+    input must not be changed in place. With `once`, nothing is kept.
     """
     columns = terms[0].right.shape[1] if columns is None else columns
     if not once:

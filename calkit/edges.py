@@ -1,5 +1,6 @@
 """From edges as users give them to an adjacency matrix with sorted rows and no repeats."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ def is_canonical(matrix: Csr, self_loops: bool) -> bool:
     """Whether every row rises strictly and, if `self_loops`, holds its own number."""
     offsets, indices = matrix.offsets.cpu().numpy(), matrix.indices.cpu().numpy()
     bounds = np.unique([0, *offsets.searchsorted(np.arange(0, matrix.nnz, _CHUNK)), len(offsets) - 1])
-    for first, end in zip(bounds, bounds[1:], strict=False):
+    for first, end in pairwise(bounds):
         rows = np.arange(first, end, dtype=np.int32).repeat(np.diff(offsets[first : end + 1]))
         columns = indices[offsets[first] : offsets[end]]
         if ((columns[1:] <= columns[:-1]) & (rows[1:] == rows[:-1])).any():

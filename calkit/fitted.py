@@ -61,7 +61,8 @@ class Fitted:
             known = self.known
         reason = "they were not saved with it" if same else "this is not the graph that it was fitted on"
         missing = {
-            "train": f"{name} uses the classifier's training nodes, and {reason}. Pass them as train= (--train).",
+            "train": f"{name} uses the classifier's training nodes, and {reason}. "
+            "Pass them as train= (--train).",
             "known": f"{name} uses the known labels of neighbours, and {reason}. "
             "Pass them as known= (--known), with -1 where a label is unknown.",
         }

@@ -29,6 +29,6 @@ def available_bytes(device: torch.device) -> int:
 def require_memory(needed: float, device: torch.device, job: str) -> None:
     if needed > _ALWAYS_FITS and needed > (available := available_bytes(device)):
         raise InputError(
-            f"{job} needs about {needed / 1e9:.1f} GB of memory, but {available / 1e9:.1f} GB is free on {device}. "
-            "Use a smaller model, a lighter calibrator or a larger machine."
+            f"{job} needs about {needed / 1e9:.1f} GB of memory, but {available / 1e9:.1f} GB is free "
+            f"on {device}. Use a smaller model, a lighter calibrator or a larger machine."
         )

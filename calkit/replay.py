@@ -22,7 +22,7 @@ _recording: ContextVar["_Tape | None"] = ContextVar("recording", default=None)
 
 
 def each_pass(function: Callable[..., Any], *arguments: Any) -> None:
-    """Calls `function` now and at this point of every replay. Tensors among the arguments will be up to date."""
+    """Calls `function` now and at this point of every replay, when tensor arguments have their new values."""
     tape = _recording.get()
     if tape is None or tape.paused:
         function(*arguments)
@@ -46,7 +46,7 @@ class Passes:
     def __init__(self, train: Callable[[], None], judge: Callable[[], Tensor], replay: bool) -> None:
         self._functions = {"train": train, "judge": judge}
         self._tapes: dict[str, _Tape] = {}
-        # The first passes fill caches. A training pass uses what the pass before it shares, so it comes second.
+        # Three passes fill caches. Then come a stopping pass and the training pass that shares its work.
         self._plan = [False, False, False, True, True] if replay else []
         self.replaying = False
 
@@ -132,10 +132,10 @@ def _out_variant(op: Any) -> tuple[Any, list[str]]:
 
     for variant in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
         outs = [argument for argument in variant._schema.arguments if argument.is_out]
-        if outs and all(str(out.type) == "Tensor" for out in outs) and inputs(variant) == inputs(op):
-            # A generated variant makes a new tensor anyway, and may not keep the result's dtype.
-            if torch.Tag.generated not in variant.tags:
-                return variant, [out.name for out in outs]
+        fits = outs and all(str(out.type) == "Tensor" for out in outs) and inputs(variant) == inputs(op)
+        # A generated variant makes a new tensor anyway, and may not keep the result's dtype.
+        if fits and torch.Tag.generated not in variant.tags:
+            return variant, [out.name for out in outs]
     return None, []
 
 

@@ -13,7 +13,7 @@ from calkit.sparse_gpu import Entries
 
 
 class Csr(Caching):
-    """Entry (r, c = indices[e]) is row_scale[r] * values[e] * column_scale[c]; a missing array stands for ones.
+    """Entry (r, c = indices[e]) is row_scale[r] * values[e] * column_scale[c]; a missing array is all ones.
 
     int64 offsets, int32 indices and float32 factors are kept without a copy, and must not change afterwards.
     """
@@ -66,7 +66,7 @@ class Csr(Caching):
         return propagate(self, x)
 
     def scaled(self, row_scale: Tensor | None = None, column_scale: Tensor | None = None) -> "Csr":
-        """diag(row_scale) @ self @ diag(column_scale). It shares this matrix's entries, and its transpose's."""
+        """diag(row_scale) @ self @ diag(column_scale). It shares the entries, and the transpose's."""
         scaled = object.__new__(Csr)
         vars(scaled).update(self.__getstate__(), _unscaled=self._without_scales())
         scaled.row_scale = _times(self.row_scale, self._factors(row_scale, self.shape[0], "row_scale"))

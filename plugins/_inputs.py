@@ -15,7 +15,7 @@ from calkit_plugins._structure import CENTRALITIES, FrozenDegreeTable, Node2Vec,
 
 Structure = Literal["degree", "centrality", "node2vec"]
 
-# An input with more ways to overfit is scaled down, so it is learnt later and early stopping can leave it out.
+# An input with more ways to overfit is scaled down, so it is learnt later, and stopping can leave it out.
 _LOGITS_LENGTH, _FEATURES_LENGTH = 0.25, 0.03
 
 

@@ -44,7 +44,7 @@ class NodeScale(torch.nn.Module):
 
 
 class FromTemperature(calkit.IterativeCalibrator):
-    """A graph calibrator whose module has a `NodeScale` called `scale`, which starts at the exact TS solution."""
+    """A graph calibrator whose module has a `NodeScale` called `scale`. It starts at the TS solution."""
 
     needs_graph: ClassVar[bool] = True
 

@@ -41,10 +41,11 @@ class _Stack(torch.nn.Module):
         widths = [hidden] * (layers * self.maps_per_layer - 1) + [shapes.outputs]
         self.first = InputLayer([list(group.values()) for group in found], widths[0])
         self.bias = torch.nn.Parameter(torch.zeros(self.first.columns))
-        self.later: Any = torch.nn.ModuleList(BlockLinear(self.count, hidden, width) for width in widths[1:])
-        if self.later and preset is None:
+        later = [BlockLinear(self.count, hidden, width) for width in widths[1:]]
+        if later and preset is None:
             # Outputs start near 0, so that stopping early means staying near temperature scaling.
-            self.later[-1].weight.data *= 0.1
+            later[-1].weight.detach().mul_(0.1)
+        self.later: Any = torch.nn.ModuleList(later)
         self.complete(widths, released=preset is not None)
 
     def complete(self, widths: list[int], released: bool) -> None:

@@ -1,4 +1,4 @@
-"""GETS and CaGCN as their formulas read, with the weights of a calkit module so that outputs can be compared."""
+"""GETS and CaGCN as their formulas read, with the weights of a calkit module, to compare outputs."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The usual loop around a calibrator: a step on the calibration nodes, then a pass to stop on the training ones."""
+"""The usual loop: a step on the calibration nodes, then a pass to stop on the training ones."""
 
 import copy
 import math

@@ -112,7 +112,7 @@ def _ones(context: Context) -> Tensor:
 
 
 def _statistics(values: Tensor | Csr) -> tuple[Tensor, Tensor]:
-    """A mean and a scale for each column: all columns get the same range, and rows a mean square length of 1."""
+    """Each column's mean and scale: all columns get the same range, and rows a mean square length of 1."""
     if isinstance(values, Csr):
         entries, columns = values.entry_values().cpu().double(), values.indices.cpu().long()
         mean = entries.new_zeros(values.shape[1])

@@ -26,9 +26,8 @@ def expect(
         if not value.is_floating_point():
             raise InputError(f"{name} must hold floating-point numbers, but it is {value.dtype}.")
     elif value.dtype != (dtype or like.dtype) or value.device != like.device:
-        raise InputError(
-            f"{name} is {value.dtype} on {value.device}, but {dtype or like.dtype} on {like.device} is needed."
-        )
+        needed = f"{dtype or like.dtype} on {like.device}"
+        raise InputError(f"{name} is {value.dtype} on {value.device}, but {needed} is needed.")
 
 
 def expect_sparse(value: Any, name: str, like: Tensor) -> None:
