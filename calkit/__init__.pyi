@@ -36,6 +36,7 @@ from .options import Positive as Positive
 from .options import Rate as Rate
 from .paper import PAPER_DATASETS as PAPER_DATASETS
 from .paper import paper_presets as paper_presets
+from .prediction import Prediction as Prediction
 from .problem import Problem as Problem
 from .registry import Registry as Registry
 from .replay import each_pass as each_pass

@@ -11,11 +11,12 @@ from torch.nn import ModuleList
 from calkit import checks
 from calkit.context import Shapes
 from calkit.errors import InputError
-from calkit.fitted import Fitted, checked_graph, keep_close_winners, require_features
+from calkit.fitted import Fitted, checked_graph, require_features
 from calkit.fitting import seeded
 from calkit.graph import Graph
 from calkit.memory import require_memory
 from calkit.method import Method
+from calkit.prediction import Prediction
 from calkit.problem import Problem, problems_of
 
 
@@ -78,7 +79,7 @@ class Calibrator(Method):
             state.train, state.known = first.train.clone() if "train" in reads else None, first.labels
         return state
 
-    def details(
+    def predict(
         self,
         graph: Graph | None,
         logits: Any = None,
@@ -86,22 +87,16 @@ class Calibrator(Method):
         probs: Any = None,
         train: Any = None,
         known: Any = None,
-    ) -> dict[str, Tensor]:
-        """Tensors with a row per node: the calibrated "logits", and whatever else the method records."""
-        return self._applied(graph, logits, probs, train, known)[1]
+    ) -> Prediction:
+        """The calibrated `probs`, `logits` and `confidence`, and the method's `details`, from one pass.
 
-    def predict_logits(
-        self,
-        graph: Graph | None,
-        logits: Any = None,
-        *,
-        probs: Any = None,
-        train: Any = None,
-        known: Any = None,
-    ) -> Tensor:
-        """[N, K] calibrated logits."""
-        scores, details = self._applied(graph, logits, probs, train, known)
-        return details["logits"] if self.multilabel else keep_close_winners(details["logits"], scores)
+        `train` and `known` (labels, -1 where unknown) are for calibrators that read them. On the graph that
+        was fitted, both are remembered.
+        """
+        state, scores = self.fitted, checks.as_scores(logits, probs, multilabel=self.multilabel)
+        if isinstance(graph, Graph) and "graph" in state.reads and self.reads_features:
+            require_features(self.name, state.shapes, graph)
+        return Prediction(scores, state.apply(self.name, graph, scores, train, known), self.multilabel)
 
     def predict_proba(
         self,
@@ -112,39 +107,8 @@ class Calibrator(Method):
         train: Any = None,
         known: Any = None,
     ) -> Tensor:
-        """[N, K] calibrated probabilities, none of them 0. `train` and `known` (labels, -1 where unknown) are
-        for calibrators that read them; on the graph that was fitted they are remembered."""
-        scores, details = self._applied(graph, logits, probs, train, known)
-        limits = torch.finfo(scores.dtype)
-        if self.multilabel:
-            return details["logits"].sigmoid().clamp_(limits.tiny, 1 - limits.eps / 2)
-        return keep_close_winners(details["logits"].softmax(1).clamp_(min=limits.tiny), scores)
-
-    def confidence(
-        self,
-        graph: Graph | None,
-        logits: Any = None,
-        *,
-        probs: Any = None,
-        train: Any = None,
-        known: Any = None,
-    ) -> Tensor:
-        """The calibrated probability that the classifier's own answer is right, for each node (and label)."""
-        scores, details = self._applied(graph, logits, probs, train, known)
-        if "confidence" in details:
-            return details["confidence"].to(scores.dtype)
-        if self.multilabel:
-            return torch.where(scores > 0, details["logits"], -details["logits"]).sigmoid()
-        return details["logits"].softmax(1).gather(1, scores.argmax(1, keepdim=True))[:, 0]
-
-    def _applied(
-        self, graph: Any, logits: Any, probs: Any, train: Any, known: Any
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        state, scores = self.fitted, checks.as_scores(logits, probs, multilabel=self.multilabel)
-        if isinstance(graph, Graph) and "graph" in state.reads and self.reads_features:
-            require_features(self.name, state.shapes, graph)
-        details = state.apply(self.name, graph, scores, train, known)
-        return scores, details | {"logits": details["logits"].to(scores.dtype)}
+        """[N, K] calibrated probabilities: `predict(...).probs`."""
+        return self.predict(graph, logits, probs=probs, train=train, known=known).probs
 
     def save(self, path: str | os.PathLike[str], *, embed_labels: bool = False) -> None:
         """Writes one safetensors file, whole or not at all. It holds no labels unless `embed_labels`."""

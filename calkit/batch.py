@@ -46,7 +46,7 @@ class Batch(Caching):
         self.context, self.rows, self.once = context, rows, once
         self.size = len(context.logits if rows is None else rows)
         self.penalties: list[Tensor] = []  # added to the loss of this pass
-        self.details: dict[str, Tensor] = {}  # [rows, ...] tensors for `Calibrator.details`
+        self.details: dict[str, Tensor] = {}  # [rows, ...] tensors for `Prediction.details`
         self.tracked: dict[str, Tensor] = {}  # small tensors for `Calibrator.history`
         self._reach, self._hands_on = Reach(context, [rows]), False
 

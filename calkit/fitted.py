@@ -105,20 +105,3 @@ def _run(name: str, module: Module, context: Context) -> dict[str, Tensor]:
         raise PluginError(f"{name} must return logits of the shape {list(context.logits.shape)}, not {came}.")
     checks.require_finite(out, f"The output of {name}")
     return batch.details | {"logits": out}
-
-
-def keep_close_winners(values: Tensor, logits: Tensor) -> Tensor:
-    """Where rounding alone has cost the classifier's class its lead in `values`, gives the lead back."""
-    winners = _argmax(logits)
-    rows = (_argmax(values) != winners).nonzero()[:, 0]
-    if not len(rows):
-        return values
-    top, own = values[rows].amax(1), values[rows, winners[rows]]
-    close = top - own <= 1e-6 * top.abs()
-    lead = top[close].nextafter(top.new_tensor(torch.inf))
-    return values.index_put((rows[close], winners[rows[close]]), lead)
-
-
-def _argmax(values: Tensor) -> Tensor:
-    # NumPy's is vectorised, and torch's is not on a CPU.
-    return torch.from_numpy(values.numpy().argmax(1)) if values.is_cpu else values.argmax(1)

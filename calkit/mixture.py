@@ -22,7 +22,7 @@ class LastHop:
 
     The mixture does it in the fused kernel, for only the rows that chose the expert. `hidden` has a row for
     each node, or for each of `batch.sources`. `weight` is [width, outputs] and `bias` [outputs]; a module
-    that stacks `count` experts puts a leading axis on both, and its experts' columns side by side in `hidden`.
+    that stacks `count` experts puts a leading axis on both, and their columns side by side in `hidden`.
     `dropout` acts in training only, and `matrix` is `graph.normalized` unless given.
     """
 

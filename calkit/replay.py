@@ -124,6 +124,10 @@ def _step(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Callable[[
 def _out_variant(op: Any) -> tuple[Any, list[str]]:
     """The overload that does the same into given tensors, and those arguments' names."""
 
+    # Losses such as mse_loss use their `out` as room for every element before they reduce.
+    if any(argument.name == "reduction" for argument in op._schema.arguments) and "nll_loss" not in op.name():
+        return None, []
+
     def inputs(overload: Any) -> list[tuple[str, str]]:
         arguments = [a for a in overload._schema.arguments if not a.is_out]
         return [

@@ -31,7 +31,7 @@ class CalibratedModel(nn.Module):
         output = _evaluated(self.model, args, kwargs)
         graph = _graph_among([*args, *kwargs.values()], len(output))
         scores = {"probs" if self.probs else "logits": output}
-        logits = self.calibrator.predict_logits(graph, train=train, known=known, **scores).to(output.device)
+        logits = self.calibrator.predict(graph, train=train, known=known, **scores).logits.to(output.device)
         if not self.calibrator.multilabel and logits.numel() == output.numel():
             return logits.softmax(1) if self.probs else logits.log_softmax(1)
         log_odds = (logits if self.calibrator.multilabel else logits[:, 1] - logits[:, 0]).reshape(

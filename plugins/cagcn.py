@@ -48,7 +48,7 @@ class CaGCN(FromTemperature):
         return GraphScaling(network, self.released)
 
     def regulariser(self, logits: Tensor, labels: Tensor) -> Tensor | None:
-        """Rewards a wide gap between the top two probabilities on right answers, and a narrow one on wrong."""
+        """Rewards a wide gap between the top two probabilities on right answers, a narrow one on wrong."""
         if not self.margin:
             return None
         top, classes = logits.softmax(1).topk(2)

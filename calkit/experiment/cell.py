@@ -43,15 +43,15 @@ def _fit(run: Run, method: Method, logits: Tensor) -> tuple[Calibrator, dict[str
 
 def _apply(run: Run, model: Calibrator, test: Test, logits: Tensor) -> Tensor:
     if test.graph is None or test.data is run.data:
-        return model.predict_logits(test.graph, logits)
+        return model.predict(test.graph, logits).logits
     # A damaged graph has the same nodes, which the calibrator cannot know.
-    return model.predict_logits(test.graph, logits, train=run.split.train, known=run.known)
+    return model.predict(test.graph, logits, train=run.split.train, known=run.known).logits
 
 
 def _mixture(model: Calibrator, test: Test, logits: Tensor) -> dict[str, Any]:
     if not model.expert_names:
         return {}
-    details = model.details(test.graph, logits)
+    details = model.predict(test.graph, logits).details
     return {"details": details, "history": model.history, "expert_names": model.expert_names}
 
 

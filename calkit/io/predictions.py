@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from calkit import checks
 from calkit.base import Calibrator
 from calkit.io.arrow import to_arrow, to_numpy
 from calkit.io.cells import parse_keys
@@ -70,14 +69,12 @@ class Predictions:
 
 
 def predict(calibrator: Calibrator, data: Inputs) -> Predictions:
-    given = {"probs": data.probs, "train": data.train, "known": data.known}
     rows = data.row_order
-    probs = calibrator.predict_proba(data.graph, data.logits, **given).cpu().numpy()[rows]
+    result = calibrator.predict(data.graph, data.logits, probs=data.probs, train=data.train, known=data.known)
+    probs = result.probs.cpu().numpy()[rows]
     predictions = Predictions(data.nodes.ids.take(to_arrow(rows)), data.class_names, probs)
     if not calibrator.multilabel:
-        answer = checks.as_scores(data.logits, data.probs).argmax(1).cpu().numpy()
-        confidence = calibrator.confidence(data.graph, data.logits, **given).cpu().numpy()
-        predictions.answers = answer[rows], confidence[rows]
+        predictions.answers = result.answers.cpu().numpy()[rows], result.confidence.cpu().numpy()[rows]
     return predictions
 
 

@@ -13,11 +13,11 @@ def regression():
         torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1)),
         torch.randn(20, 3),
     )
-    return module, lambda net: net(x).sub(1).square().mean()
+    return module, lambda net: torch.nn.functional.mse_loss(net(x), torch.ones(20, 1))
 
 
 @pytest.mark.parametrize("replay", [False, True])
-def test_steps_are_those_of_torch_adam(replay):
+def test_steps_are_those_of_torch_adam(replay, capfd):
     module, loss = regression()
     twin = copy.deepcopy(module)
     optimiser = torch.optim.Adam(twin.parameters(), lr=0.05, weight_decay=0.01)
@@ -28,6 +28,7 @@ def test_steps_are_those_of_torch_adam(replay):
     schedule = Schedule(12, None, 0.05, 0.01, restore=False, replay=replay)
     descend(module, lambda: loss(module), lambda: loss(module), schedule)
     torch.testing.assert_close(module.state_dict(), twin.state_dict())
+    assert not capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

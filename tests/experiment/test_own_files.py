@@ -27,7 +27,7 @@ def test_own_logits_and_split_give_what_the_api_gives(run, files, toy, scores):
     result = run(*files("labels", scores, "train", "calibration", "test"))
     model = calkit.calibrator("ts").fit(None, toy.logits, toy.labels, calibration=toy.calibration)
     expected = log_loss(
-        toy.labels[toy.test], model.predict_logits(None, toy.logits)[toy.test].double().softmax(1)
+        toy.labels[toy.test], model.predict(None, toy.logits).logits[toy.test].double().softmax(1)
     )
     assert result.done == ["uncalibrated", "ts"] and "Warning" not in result.err
     assert (

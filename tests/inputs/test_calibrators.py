@@ -51,7 +51,8 @@ def test_temperatures_known_in_closed_form(dtype, margin, right, rows, expected)
     scaled = (
         calkit.calibrator("ts")
         .fit(None, logits, labels, calibration=range(rows))
-        .predict_logits(None, logits)
+        .predict(None, logits)
+        .logits
     )
     assert margin / (scaled[0, 0] - scaled[0, 1]).item() == pytest.approx(expected, rel=1e-4)
 
@@ -63,7 +64,7 @@ def test_nll_on_the_calibration_set_does_not_rise(spec, toy):
 
 def test_huge_logits_stay_in_log_space(spec, toy):
     logits = toy.logits * 400
-    calibrated = fit(spec, toy, logits=logits).predict_logits(toy.graph, logits)
+    calibrated = fit(spec, toy, logits=logits).predict(toy.graph, logits).logits
     scores = [calkit.evaluate(toy.labels, logits=z, nodes=toy.test)["nll"] for z in (calibrated, logits)]
     assert scores[0] < scores[1] / 2
 

@@ -86,7 +86,9 @@ def test_embedded_labels_stand_for_known(run):
 def test_suspects_are_the_least_confident_answers(toy, run):
     run(*FIT, *GRAPH, "--out", "model.safetensors")
     table = pd.read_csv(io.StringIO(run(*APPLY, *GRAPH, "--known", "known.csv", "--suspects", 20)))
-    lowest = fitted(toy, "evidence").confidence(toy.graph, toy.logits.double()).topk(20, largest=False)
+    lowest = (
+        fitted(toy, "evidence").predict(toy.graph, toy.logits.double()).confidence.topk(20, largest=False)
+    )
     assert table.id.tolist() == IDS[lowest.indices].tolist()
     np.testing.assert_allclose(table.confidence, lowest.values, atol=1e-4)
     assert (table.prediction != table.alternative).all()

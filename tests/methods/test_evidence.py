@@ -64,7 +64,7 @@ def test_confidence_is_the_posterior_of_the_classifiers_answer(toy):
     answers, reranking = toy.logits.argmax(1), fitted(toy, "evidence:rerank=true")
     expected = reranking.predict_proba(toy.graph, toy.logits)[torch.arange(300), answers]
     for model in (fitted(toy), reranking):
-        torch.testing.assert_close(model.confidence(toy.graph, toy.logits), expected)
+        torch.testing.assert_close(model.predict(toy.graph, toy.logits).confidence, expected)
     wrong = answers != toy.labels
     assert expected[wrong].median() < 0.1 and expected[~wrong].median() > 0.9
 
@@ -89,7 +89,7 @@ def test_leaving_a_label_out_does_not_reveal_it(toy):
     logits = 0.01 * torch.randn(300, 20, generator=torch.Generator().manual_seed(0))
     with pytest.warns(calkit.CalibrationWarning, match="chance"):
         model = calkit.calibrator("evidence:rerank=true").fit(graph, logits, labels, calibration=range(60))
-    assert cross_entropy(model.predict_logits(graph, logits)[:60], labels[:60]) > 0.99 * np.log(20)
+    assert cross_entropy(model.predict(graph, logits).logits[:60], labels[:60]) > 0.99 * np.log(20)
 
 
 def test_it_uses_edges_between_unlike_classes(toy):

@@ -79,7 +79,7 @@ def test_the_default_temperature_is_positive_whatever_the_weights(toy):
     model = fitted(toy, max_epochs=1)
     for parameter in model.module.parameters():
         parameter.data.fill_(-5)
-    assert (model.predict_logits(toy.graph, toy.logits) / toy.logits > 0).all()
+    assert (model.predict(toy.graph, toy.logits).logits / toy.logits > 0).all()
 
 
 def test_the_default_starts_from_temperature_scaling(toy):
@@ -100,7 +100,7 @@ def test_it_learns_that_nodes_near_the_training_set_are_more_reliable(device):
         model = calkit.calibrator(name).fit(
             graph, logits.to(device), labels, calibration=calibration, train=train
         )
-        nll[name] = cross_entropy(model.predict_logits(graph, logits.to(device)).cpu()[test], labels[test])
+        nll[name] = cross_entropy(model.predict(graph, logits.to(device)).logits.cpu()[test], labels[test])
     assert nll["gats"] < 0.95 * nll["ts"]
 
 
@@ -119,7 +119,7 @@ def test_on_real_logits_the_preset_scores_as_released_and_the_default_is_safe(da
         for spec, values in nll.items():
             model = calkit.calibrator(spec, seed=run)
             model.fit(data.graph, logits, data.labels, calibration=calibration, train=train)
-            values.append(cross_entropy(model.predict_logits(data.graph, logits)[test], data.labels[test]))
+            values.append(cross_entropy(model.predict(data.graph, logits).logits[test], data.labels[test]))
     ts, default, released = map(np.mean, nll.values())
     assert default < 1.02 * ts
     assert released == pytest.approx(golden("released_scores")[name]["gats"]["nll"], rel=0.03)

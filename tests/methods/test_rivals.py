@@ -33,7 +33,7 @@ def test_wats_follows_its_formula(toy):
     polynomials = (k * values.clamp(-1, 1).arccos()[:, None]).cos() * (-0.4 * k).exp()
     terms = (vectors @ (polynomials * (vectors.T @ (2 * degree.double()).log1p()))).float()
     t = model.module.last(model.module.first(terms / terms.abs().sum(1, keepdim=True)).relu())
-    torch.testing.assert_close(model.predict_logits(toy.graph, toy.logits), toy.logits / (softplus(t) + 1e-6))
+    torch.testing.assert_close(model.predict(toy.graph, toy.logits).logits, toy.logits / (softplus(t) + 1e-6))
 
 
 @torch.no_grad()
@@ -53,7 +53,7 @@ def test_hots_follows_its_formula(toy):
         / (((h - 0.25) / 0.75).abs() + 0.02) ** alpha
     )
     torch.testing.assert_close(
-        model.predict_logits(toy.graph, toy.logits), toy.logits / t.clamp(0.05, 50)[:, None]
+        model.predict(toy.graph, toy.logits).logits, toy.logits / t.clamp(0.05, 50)[:, None]
     )
 
 

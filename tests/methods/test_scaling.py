@@ -100,7 +100,7 @@ def test_vs_finds_the_true_scales_and_biases_and_a_strong_ridge_makes_it_ts():
 def test_the_released_vs_has_no_bias(toy):
     model = calkit.calibrator("vs", preset="paper/cora", max_epochs=20)
     model.fit(None, toy.logits, toy.labels, calibration=toy.calibration, train=toy.train)
-    at_zero, at_one = model.predict_logits(None, [[0, 0, 0, 0], [1, 1, 1, 1]])
+    at_zero, at_one = model.predict(None, [[0, 0, 0, 0], [1, 1, 1, 1]]).logits
     assert not at_zero.any()
     assert at_one.std() > 0
 
@@ -158,7 +158,7 @@ def test_the_others_follow_another_loss(spec):
     logits, labels = sample(3000)
     plain, focal = (fitted(spec + options, logits, labels) for options in ("", ":loss=[focal:gamma=3]"))
     assert plain.epochs == 0 < focal.epochs
-    assert focal.confidence(None, logits).mean() < plain.confidence(None, logits).mean() - 0.1
+    assert focal.predict(None, logits).confidence.mean() < plain.predict(None, logits).confidence.mean() - 0.1
 
 
 @pytest.mark.parametrize("spec", METHODS)

@@ -200,7 +200,7 @@ def test_a_loss_fits_a_calibrator(toy, name):
     model = calkit.calibrator(f"gets:loss={name}", max_epochs=5, preset="paper/cora")
     model.fit(toy.graph, toy.logits, toy.labels, calibration=toy.calibration, train=toy.train)
     loss = calkit.Registry().loss_for(name, toy.labels[toy.calibration], 4)
-    reached = loss(model.predict_logits(toy.graph, toy.logits)[toy.train], toy.labels[toy.train])
+    reached = loss(model.predict(toy.graph, toy.logits).logits[toy.train], toy.labels[toy.train])
     assert model.history["stopping"].min() == pytest.approx(reached.item(), rel=1e-4)
 
 

@@ -1,0 +1,61 @@
+"""One application of a calibrator, in each of the forms that users ask for."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Prediction:
+    """`details` has tensors with a row per node: the module's "logits", and whatever else it records."""
+
+    uncalibrated: Tensor
+    details: dict[str, Tensor]
+    multilabel: bool
+
+    @cached_property
+    def logits(self) -> Tensor:
+        return self._output if self.multilabel else self._with_close_winners_kept(self._output)
+
+    @cached_property
+    def probs(self) -> Tensor:
+        """None of them is 0."""
+        limits = torch.finfo(self._output.dtype)
+        if self.multilabel:
+            return self._output.sigmoid().clamp_(limits.tiny, 1 - limits.eps / 2)
+        return self._with_close_winners_kept(self._output.softmax(1).clamp_(min=limits.tiny))
+
+    @cached_property
+    def confidence(self) -> Tensor:
+        """The probability that the classifier's own answer is right, for each node (and label)."""
+        if "confidence" in self.details:
+            return self.details["confidence"].to(self.uncalibrated.dtype)
+        if self.multilabel:
+            return torch.where(self.uncalibrated > 0, self._output, -self._output).sigmoid()
+        return self.probs.gather(1, self.answers[:, None])[:, 0]
+
+    @cached_property
+    def _output(self) -> Tensor:
+        return self.details["logits"].to(self.uncalibrated.dtype)
+
+    @cached_property
+    def answers(self) -> Tensor:
+        """The classifier's own class for each node."""
+        return _argmax(self.uncalibrated)
+
+    def _with_close_winners_kept(self, values: Tensor) -> Tensor:
+        """Where rounding alone has cost the classifier's class its lead, gives the lead back."""
+        rows = (_argmax(values) != self.answers).nonzero()[:, 0]
+        if not len(rows):
+            return values
+        top, classes = values[rows].amax(1), self.answers[rows]
+        close = top - values[rows, classes] <= 1e-6 * top.abs()
+        lead = top[close].nextafter(top.new_tensor(torch.inf))
+        return values.index_put((rows[close], classes[close]), lead)
+
+
+def _argmax(values: Tensor) -> Tensor:
+    # NumPy's is vectorised, and torch's is not on a CPU.
+    return torch.from_numpy(values.numpy().argmax(1)) if values.is_cpu else values.argmax(1)
