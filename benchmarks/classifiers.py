@@ -13,7 +13,7 @@ from calkit.classifiers import CLASSIFIERS, fit_classifier
 from calkit.classifiers.settings import settings_for
 
 # Either there is no early stop on these graphs, or these are too few epochs for one.
-EPOCHS = {"cora": 200, "pubmed": 50, "photo": 20, "cs": 20, "170 classes, 77 features": 10, "mostly hubs": 10}
+EPOCHS = {"cora": 200, "pubmed": 50, "photo": 20, "170 classes, 77 features": 10, "mostly hubs": 10}
 
 
 def training(classifier: str, name: str, epochs: int) -> Contest:
@@ -49,6 +49,8 @@ def training(classifier: str, name: str, epochs: int) -> Contest:
 def cases() -> Iterator[Case]:
     for classifier in CLASSIFIERS:
         for name, epochs in EPOCHS.items():
+            if (classifier, name) == ("gat", "mostly hubs"):
+                continue  # PyG would hold several tensors of 1.3 GB
             build = partial(training, classifier, name, epochs)
             yield Case(
                 f"Training a {classifier.upper()}", f"{name}, {epochs} epochs", build, 3, size_of(name)

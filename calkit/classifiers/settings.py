@@ -51,7 +51,7 @@ def settings_for(
         return Settings(weight_decay=0.0)
     settings = _PAPER[paper_config].get(dataset or "", Settings(standardize=protocol == "standard"))
     if protocol == "standard" and name != "gcn":
-        return replace(settings, hidden=max(settings.hidden, 64), dropout=0.5)
+        return replace(settings, hidden=max(settings.hidden, 64), dropout=0.6 if name == "gat" else 0.5)
     return settings
 
 
