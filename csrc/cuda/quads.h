@@ -72,9 +72,14 @@ class Columns {
 
   // `value` times the activation's slope at `at`; `counter` is that of the row's column 0.
   CALKIT_DEVICE Quad activate(const Activation& activation, Quad value, const Quad& at, uint32_t counter) const {
-    CALKIT_UNROLL
-    for (int index = 0; index < 4; ++index)
-      value.at[index] = activation.apply(value.at[index], at.at[index], counter + uint32_t((*this)[index]));
+    const auto apply = [&](const Activation& known) {
+      CALKIT_UNROLL
+      for (int index = 0; index < 4; ++index)
+        value.at[index] = known.apply(value.at[index], at.at[index], counter + uint32_t((*this)[index]));
+    };
+    // One branch for the four; nvcc would make one for each.
+    if (activation.threshold) apply(activation);
+    else apply({activation.relu, 0, 0, 1.f});
     return value;
   }
 
@@ -94,7 +99,7 @@ CALKIT_DEVICE float dot(const Quad& a, const Quad& b) {
   return a.at[0] * b.at[0] + a.at[1] * b.at[1] + a.at[2] * b.at[2] + a.at[3] * b.at[3];
 }
 
-CALKIT_DEVICE Quad merged(const Quad& a, const Quad& b) { return add_scaled(a, 1.f, b); }
+CALKIT_DEVICE Quad merged(Quad a, Quad b) { return add_scaled(a, 1.f, b); }
 
 CALKIT_DEVICE Quad across_teams(Quad sum, const Teams& teams) {
   CALKIT_UNROLL

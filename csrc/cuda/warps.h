@@ -31,8 +31,9 @@ CALKIT_DEVICE float warp_sum(float value, int period = 1) {
   return value;
 }
 
+// Asking for 5 resident blocks allows 96 registers. Left to itself, nvcc spills a few to reach a rounder number.
 template <class Task>
-__global__ void __launch_bounds__(kWarp * kMostWarps) run_warps(const Task task, int64_t items, int first_layer) {
+__global__ void __launch_bounds__(kWarp * kMostWarps, 5) run_warps(const Task task, int64_t items, int first_layer) {
   const int64_t item = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
   if (item < items) task(item, first_layer + int(blockIdx.y));
 }
