@@ -121,6 +121,12 @@ class ReleasedGAT(Classifier):
 class ReleasedGIN(GCN):
     """The GETS code's: a layer is one linear map of a node's state plus its neighbours' mean."""
 
+    def __init__(self, graph: Graph, classes: int, settings: Settings) -> None:
+        super().__init__(graph, classes, settings)
+        # torch's Linear starts smaller than Glorot, with which this network mostly stalls on Computers.
+        for weight in (*self.first.parameters(), *self.weights):
+            torch.nn.init.uniform_(weight, -(len(weight) ** -0.5), len(weight) ** -0.5)
+
     def matrix(self, graph: Graph) -> Csr:
         return graph.cached(_self_plus_mean)
 

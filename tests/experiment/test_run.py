@@ -223,3 +223,9 @@ def test_a_registered_calibrator_runs_in_this_process_only(write_graph, write_pl
             run_experiment(config, jobs=2)
     finally:
         REGISTERED.pop()
+
+
+@pytest.mark.slow
+def test_the_released_gin_learns_more_than_the_largest_class_on_computers(run, data_dir):
+    arguments = "--classifier", "gin", "--protocol", "paper", "--runs", 1, "-c", "ts"
+    assert run("--dataset", data_dir / "computers.npz", *arguments).rows[0]["accuracy"] > 0.5
