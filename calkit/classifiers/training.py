@@ -12,10 +12,11 @@ from torch.nn import Module
 from calkit import api, checks
 from calkit.batch import Batch
 from calkit.classifiers.models import MODELS, Classifier, context_of
-from calkit.classifiers.settings import settings_for
+from calkit.classifiers.settings import Settings, settings_for
 from calkit.errors import InputError
 from calkit.fitting import Schedule, descend, seeded
 from calkit.graph import Graph
+from calkit.memory import require_memory
 from calkit.replay import is_replayable
 
 EpochCallback = Callable[[int, Classifier], None]
@@ -47,6 +48,7 @@ def fit_classifier(
     """
     _require_sound(graph, classes, multilabel, epochs)
     settings = settings_for(name, dataset, protocol, paper_config, graph.features is None)
+    require_memory(_bytes_needed(graph, classes, settings), graph.device, f"Training a {name.upper()}")
     loss = api.loss("nll", multilabel=multilabel) if loss is None else loss
     standard, replay = protocol == "standard", on_epoch is None and is_replayable(loss)
     limits = (epochs or settings.epochs, settings.patience, settings.lr, settings.weight_decay)
@@ -90,6 +92,13 @@ def _require_sound(graph: Graph, classes: int, multilabel: bool, epochs: int | N
         )
     if epochs is not None and epochs < 1:
         raise InputError(f"epochs must be at least 1, but it is {epochs}.")
+
+
+def _bytes_needed(graph: Graph, classes: int, settings: Settings) -> float:
+    """About: the states, a copy of dense features, the first weights with Adam's copies, and a transpose."""
+    dense = graph.num_features if isinstance(graph.features, Tensor) else 0
+    states = graph.num_nodes * (3 * settings.layers * settings.hidden + 2 * classes + dense)
+    return 4.0 * (states + 5 * (graph.num_features or graph.num_nodes) * settings.hidden + graph.num_edges)
 
 
 def _error_rate(logits: Tensor, labels: Tensor) -> Tensor:

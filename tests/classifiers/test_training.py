@@ -103,6 +103,12 @@ def test_bad_input_is_named(toy, changes, message):
         fit(toy, **changes)
 
 
+def test_a_job_too_large_for_the_memory_is_refused(toy, monkeypatch):
+    monkeypatch.setattr("calkit.memory.available_bytes", lambda _: 10**8)
+    with pytest.raises(calkit.InputError, match=r"Training a GCN needs about 0\.8 GB"):
+        fit(toy, graph=calkit.Graph(toy.edge_index, 1000), classes=100_000)
+
+
 def test_a_graph_that_does_not_fit_the_weights_is_refused(toy):
     with pytest.raises(calkit.InputError, match="5 features, but the classifier 10"):
         fit(toy, epochs=1)(toy.graph.with_features(toy.features[:, :5]))
