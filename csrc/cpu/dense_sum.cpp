@@ -107,21 +107,29 @@ void run(const DenseSum& op, const Launch& launch) {
   const int64_t parts = parts_for(work_of(op.terms, op.out), std::min<int64_t>(tiles / 4 + 1, 128));
   for_ranges(tiles, parts, launch, [&](int64_t, int64_t first_tile, int64_t end_tile) {
     const int64_t end = std::min(end_tile * kTileRows, op.out.rows);
+    // A large result is summed in a tile of its own, and written once.
+    const bool streamed = streams(op.out) && op.out.columns % 16 == 0;
+    const Scratch own(streamed ? kTileRows * op.out.columns : 0);
     for (int64_t row = first_tile * kTileRows; row < end; row += kTileRows) {
       const int64_t count = std::min(kTileRows, end - row);
-      for (int64_t filled = row; filled < row + count; ++filled)
-        for_vectors(op.out.columns, [&](int64_t at, int lanes) CALKIT_LAMBDA {
-          store(op.out.row(filled) + at, op.bias ? load(op.bias + at, lanes) : Vec{}, lanes);
+      const Matrix tile{streamed ? own.data() : op.out.row(row), count, op.out.columns,
+                        streamed ? op.out.columns : op.out.stride};
+      for (int64_t filled = 0; filled < count; ++filled)
+        for_vectors(tile.columns, [&](int64_t at, int lanes) CALKIT_LAMBDA {
+          store(tile.row(filled) + at, op.bias ? load(op.bias + at, lanes) : Vec{}, lanes);
         });
       const Scratch* right = packed.data();
       for (size_t index = 0; index < op.terms.size(); ++index) {
         const Matrix& left = op.terms[index].left;
         Lookahead ahead = lookahead(left, row, end);
         for (const Strip& strip : strips[index])
-          add_product({left.row(row), left.stride, 1}, count, (right++)->data(), left.columns, strip, op.out.row(row),
-                      op.out.stride, ahead);
+          add_product({left.row(row), left.stride, 1}, count, (right++)->data(), left.columns, strip, tile.data,
+                      tile.stride, ahead);
       }
+      for (int64_t done = 0; streamed && done < count; ++done)
+        for (int64_t at = 0; at < tile.columns; at += kLanes) stream(op.out.row(row + done) + at, load(tile.row(done) + at));
     }
+    finish_streams();
   });
 }
 

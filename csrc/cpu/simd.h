@@ -6,6 +6,7 @@
 #include <cstring>
 #include <new>
 #include <type_traits>
+#include <utility>
 #if defined(__AVX2__)
 #include <immintrin.h>
 #endif
@@ -62,6 +63,28 @@ CALKIT_INLINE void store(float* to, Vec value, int count) {
   CALKIT_UNROLL
   for (int lane = 0; lane < kLanes - 1; ++lane)
     if (lane < count) to[lane] = value[lane];
+#endif
+}
+
+// Whether a result is so large that it should bypass the cache, and is aligned for that.
+inline bool streams(const Matrix& out) {
+  return out.rows * out.columns > (6 << 20) && (uintptr_t(out.data) | out.stride * sizeof(float)) % 64 == 0;
+}
+
+// A store that does not first read its line. `finish_streams` must follow before another thread reads it.
+CALKIT_INLINE void stream(float* to, Vec value) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(to, value);
+#elif defined(__AVX2__)
+  _mm256_stream_ps(to, value);
+#else
+  store(to, value);
+#endif
+}
+
+CALKIT_INLINE void finish_streams() {
+#if defined(__AVX2__)
+  _mm_sfence();
 #endif
 }
 

@@ -117,6 +117,20 @@ def test_gated_aggregate(device, seed, rows, sources, width, outputs, count, k, 
     assert_twins_agree(op, *(normal(device, *shape) for shape in shapes), oracle=oracle)
 
 
+@pytest.mark.slow
+def test_results_larger_than_the_cache(device):
+    torch.manual_seed(0)
+    matrix, experts = random_csr(9000, 60_000, device=device), torch.randint(7, (9000, 2)).to(device)
+
+    def op(x, first, weight, bias, gates):
+        return ops.gated_aggregate(matrix, ops.linear(x, first), weight, bias, experts, gates, relu=True)
+
+    # Whole numbers make the states exact, so that no ReLU differs between the twins.
+    x, first = torch.randint(-3, 4, (60_000, 5)).float(), torch.randint(-3, 4, (5, 112)).float()
+    others = [normal(device, *shape) for shape in ((7, 16, 3), (7, 3), (9000, 2))]
+    assert_twins_agree(op, x.to(device), first.to(device), *others)
+
+
 @given(seeds, sizes, st.integers(1, 40), st.integers(1, 9), st.booleans())
 def test_route(device, seed, rows, count, k, noisy):
     torch.manual_seed(seed)
