@@ -1,7 +1,7 @@
 """Runs the commands and code of the README and of docs/, page by page, as a reader would.
 
 A block under `<!-- not run: why -->` is left out, and one under `<!-- file: name -->` is saved as that file.
-A page's Python blocks share their names.
+A page's Python blocks share their names; `<!-- given: code -->` supplies those that a reader brings along.
 """
 
 import os
@@ -15,13 +15,15 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^(?:<!-- (not run|file): (.*?) -->\n+)?```(\w*)\n([\s\S]*?)^```", re.MULTILINE)
+BLOCK = re.compile(r"^(?:<!-- (not run|file|given): (.*?) -->\n+)?```(\w*)\n([\s\S]*?)^```", re.MULTILINE)
 
 
 def steps_of(page):
     for mark, name, language, code in BLOCK.findall(page.read_text("utf-8")):
         if mark == "file":
             yield f"pathlib.Path({name!r}).write_text({code!r}, 'utf-8')"
+        elif mark == "given":
+            yield f"{name}\nexec({code!r}, globals())"
         elif not mark and language == "python":
             yield f"exec({code!r}, globals())"
         elif not mark and language == "bash":
@@ -33,6 +35,7 @@ def steps_of(page):
 def test_the_page_runs(page, tmp_path, data_dir):
     for folder in ("examples", "configs"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
+    shutil.copy(ROOT / "tests" / "support" / "stand_ins.py", tmp_path)
     (tmp_path / "page.py").write_text("\n".join(["import pathlib, subprocess", *steps_of(page)]), "utf-8")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"PATH": path, "CALKIT_DATA": str(data_dir), "MPLBACKEND": "agg"}
