@@ -54,7 +54,8 @@ class Calibrator(Method):
         if graph is None and self.needs_graph:
             raise InputError(f"{self.name} needs a graph, but it was given None.")
         with torch.inference_mode(False):
-            scores = checks.as_scores(logits, probs, multilabel=multilabel).float()
+            # A graph keeps products of a tensor while that object lives, and the caller's may be refilled.
+            scores = checks.as_scores(logits, probs, multilabel=multilabel).float().detach()
             scores = scores.clone() if scores.is_inference() else scores
             graph = checked_graph(graph, scores)
             problems = problems_of(graph, scores, labels, calibration, train, multilabel)

@@ -1,19 +1,20 @@
 """One application of a calibrator, in each of the forms that users ask for."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 
-@dataclass
 class Prediction:
     """`details` has tensors with a row per node: the module's "logits", and whatever else it records."""
 
-    uncalibrated: Tensor
-    details: dict[str, Tensor]
-    multilabel: bool
+    def __init__(self, uncalibrated: Tensor, details: dict[str, Tensor], multilabel: bool) -> None:
+        # `uncalibrated` is the caller's, and may have changed by the time that a property is read.
+        self.details, self.multilabel = details, multilabel
+        self._output = details["logits"].to(uncalibrated.dtype)
+        # The classifier's own class for each node, or its 0 or 1 for each label.
+        self.answers = (uncalibrated > 0).long() if multilabel else _argmax(uncalibrated)
 
     @cached_property
     def logits(self) -> Tensor:
@@ -31,19 +32,10 @@ class Prediction:
     def confidence(self) -> Tensor:
         """The probability that the classifier's own answer is right, for each node (and label)."""
         if "confidence" in self.details:
-            return self.details["confidence"].to(self.uncalibrated.dtype)
+            return self.details["confidence"].to(self._output.dtype)
         if self.multilabel:
-            return torch.where(self.uncalibrated > 0, self._output, -self._output).sigmoid()
+            return torch.where(self.answers == 1, self._output, -self._output).sigmoid()
         return self.probs.gather(1, self.answers[:, None])[:, 0]
-
-    @cached_property
-    def _output(self) -> Tensor:
-        return self.details["logits"].to(self.uncalibrated.dtype)
-
-    @cached_property
-    def answers(self) -> Tensor:
-        """The classifier's own class for each node."""
-        return _argmax(self.uncalibrated)
 
     def _with_close_winners_kept(self, values: Tensor) -> Tensor:
         """Where rounding alone has cost the classifier's class its lead, gives the lead back."""
