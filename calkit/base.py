@@ -4,7 +4,6 @@ import dataclasses
 import os
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 from torch.nn import ModuleList
 
@@ -12,8 +11,8 @@ from calkit import checks
 from calkit.context import Shapes
 from calkit.errors import InputError
 from calkit.fitted import Fitted, checked_graph, require_features
-from calkit.fitting import seeded
 from calkit.graph import Graph
+from calkit.isolation import seeded
 from calkit.memory import require_memory
 from calkit.method import Method
 from calkit.prediction import Prediction
@@ -53,14 +52,13 @@ class Calibrator(Method):
             self.require_task("multilabel")
         if graph is None and self.needs_graph:
             raise InputError(f"{self.name} needs a graph, but it was given None.")
-        with torch.inference_mode(False):
+        scores = checks.as_scores(logits, probs, multilabel=multilabel)
+        with seeded(self.seed, scores.device):
             # A graph keeps products of a tensor while that object lives, and the caller's may be refilled.
-            scores = checks.as_scores(logits, probs, multilabel=multilabel).float().detach()
-            scores = scores.clone() if scores.is_inference() else scores
+            scores = checks.as_tensor(scores, "logits").float().detach()
             graph = checked_graph(graph, scores)
             problems = problems_of(graph, scores, labels, calibration, train, multilabel)
-            with seeded(self.seed, scores.device), torch.autocast(scores.device.type, enabled=False):
-                self.state = self._fitted(graph, problems, multilabel)
+            self.state = self._fitted(graph, problems, multilabel)
         return self
 
     def _fitted(self, graph: Graph | None, problems: list[Problem], multilabel: bool) -> Fitted:

@@ -23,6 +23,9 @@ def as_tensor(value: Any, name: str) -> Tensor:
         if value.layout != torch.strided or value.is_complex():
             raise InputError(f"{name} must be a dense array of real numbers.")
         tensor = value.detach() if value.requires_grad else value
+        if tensor.is_inference() and not torch.is_inference_mode_enabled():
+            # The same memory, as a tensor that autograd may keep for a backward pass.
+            tensor = torch.from_dlpack(tensor)
         # torch implements few operations for its wide unsigned types.
         return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
     try:
@@ -34,6 +37,8 @@ def as_tensor(value: Any, name: str) -> Tensor:
         raise InputError(f"{name} must be an array of numbers, but it is {came}.")
     if not array.dtype.isnative or min(array.strides, default=0) < 0:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.flags.writeable:
+        return as_tensor(torch.from_numpy(array), name)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return as_tensor(torch.from_numpy(array), name)

@@ -12,6 +12,7 @@ from calkit.errors import InputError
 from calkit.sparse import Csr
 
 
+@torch.inference_mode(False)
 def as_features(features: Any) -> Tensor | Csr | None:
     """The storage follows from the values alone, so equal features give equal results however they came."""
     if features is None:

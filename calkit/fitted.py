@@ -12,6 +12,7 @@ from calkit.batch import Batch
 from calkit.context import Context, Shapes
 from calkit.errors import InputError, PluginError
 from calkit.graph import Graph
+from calkit.isolation import plain_torch
 
 
 @dataclass
@@ -40,8 +41,8 @@ class Fitted:
             raise InputError(
                 f"{name} was fitted for {self.shapes.classes} {what}, but the input has {logits.shape[1]}."
             )
-        graph = checked_graph(graph, logits)
-        with torch.no_grad(), torch.autocast(logits.device.type, enabled=False):
+        with plain_torch(logits.device), torch.no_grad():
+            graph = checked_graph(graph, logits)
             self.module.to(logits.device)
             if not self.multilabel:
                 return _run(name, self.module, self._context(name, graph, logits.float(), train, known))

@@ -1,8 +1,7 @@
 """The one training loop: full-batch Adam with early stopping."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,23 +29,6 @@ class Schedule:
     least_gain: float | None = None  # the starting weights are kept unless the best beat them by this much
     restore: bool = True  # end with the best weights, not the last
     replay: bool = False  # every epoch runs the same ops, so a recording of one may stand for the rest
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seeds torch's generators for the block, and puts their states back after it."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        torch.cuda.init()
-        generators.append(torch.cuda.default_generators[device.index or 0])
-    states = [generator.get_state() for generator in generators]
-    try:
-        for generator in generators:
-            generator.manual_seed(seed)
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
 
 
 class _Adam:

@@ -20,7 +20,7 @@ from calkit.base import Calibrator
 from calkit.context import Shapes
 from calkit.errors import InputError, PluginError
 from calkit.fitted import Fitted
-from calkit.fitting import seeded
+from calkit.isolation import seeded
 from calkit.registry import Registry
 
 FORMAT = 1
@@ -127,7 +127,7 @@ def _restored(model: Calibrator, manifest: Manifest, tensors: dict[str, Tensor])
     shapes = Shapes(**msgspec.structs.asdict(manifest.shapes))
     weights = {name.removeprefix(_WEIGHTS): t for name, t in tensors.items() if name.startswith(_WEIGHTS)}
     try:
-        with seeded(0, torch.device("cpu")), torch.inference_mode(False), _NoLargerThan(weights):
+        with seeded(0, torch.device("cpu")), _NoLargerThan(weights):
             if manifest.multilabel:
                 module = ModuleList(
                     model.build(dataclasses.replace(shapes, classes=2)) for _ in range(shapes.classes)

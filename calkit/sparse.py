@@ -110,14 +110,16 @@ class Csr(Caching):
 
     def entry_values(self) -> Tensor:
         """[nnz]: each entry with its scales multiplied in."""
-        values = torch.ones(self.nnz, device=self.device) if self.values is None else self.values
+        values = self.values
+        if values is None:
+            values = torch.ones(self.nnz, dtype=torch.float32, device=self.device)
         if self.row_scale is not None:
             values = values * self.row_scale[self.rows_of_entries()]
         return values if self.column_scale is None else values * self.column_scale[self.indices]
 
     def to_dense(self) -> Tensor:
         places = self.rows_of_entries() * self.shape[1] + self.indices
-        dense = torch.zeros(self.shape[0] * self.shape[1], device=self.device)
+        dense = torch.zeros(self.shape[0] * self.shape[1], dtype=torch.float32, device=self.device)
         return dense.index_add_(0, places, self.entry_values()).view(self.shape)
 
     def to_scipy(self) -> Any:

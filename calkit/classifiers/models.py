@@ -20,7 +20,7 @@ from calkit.sparse import Csr
 
 def context_of(graph: Graph) -> Context:
     """A classifier's input has no logits yet."""
-    return Context(graph, torch.empty(graph.num_nodes, 0, device=graph.device))
+    return Context(graph, torch.empty(graph.num_nodes, 0, dtype=torch.float32, device=graph.device))
 
 
 class Classifier(Module):

@@ -14,6 +14,7 @@ from calkit import api, collections, ops
 from calkit.checks import as_nodes, require_disjoint
 from calkit.collections.graphset import GraphSet
 from calkit.errors import InputError
+from calkit.isolation import seeded
 from calkit.metrics import evaluate
 
 POOLED_CLASSIFIERS = ("gcn",)
@@ -98,8 +99,7 @@ def fit_pooled(
     require_disjoint(train=train, validation=validation)
     device = graphs.offsets.device
     loss = (api.loss("nll", multilabel=graphs.multilabel) if loss is None else loss).to(device)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed, device):
         model = _untrained(graphs, train, protocol).to(device)
         optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATES[protocol], fused=True)
         best, kept = -math.inf, {}

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -14,8 +13,9 @@ from calkit.batch import Batch
 from calkit.classifiers.models import MODELS, Classifier, context_of
 from calkit.classifiers.settings import Settings, settings_for
 from calkit.errors import InputError
-from calkit.fitting import Schedule, descend, seeded
+from calkit.fitting import Schedule, descend
 from calkit.graph import Graph
+from calkit.isolation import seeded
 from calkit.memory import require_memory
 from calkit.replay import is_replayable
 
@@ -53,7 +53,7 @@ def fit_classifier(
     standard, replay = protocol == "standard", on_epoch is None and is_replayable(loss)
     limits = (epochs or settings.epochs, settings.patience, settings.lr, settings.weight_decay)
     schedule = Schedule(*limits, ties_improve=standard, restore=standard, replay=replay)
-    with torch.inference_mode(False), seeded(seed, graph.device):
+    with seeded(seed, graph.device):
         context, n = context_of(graph), graph.num_nodes
         train = checks.as_nodes(train, n, "train").to(graph.device)
         validation = checks.as_nodes(validation, n, "validation").to(graph.device)

@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 from calkit.base import Calibrator
 from calkit.context import Shapes
 from calkit.errors import InputError
-from calkit.fitting import seeded
+from calkit.isolation import seeded
 from calkit.iterative import IterativeCalibrator
 from calkit.problem import Problem, problems_of
 from calkit.replay import is_replayable

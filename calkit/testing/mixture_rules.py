@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from calkit.batch import Batch
-from calkit.fitting import seeded
+from calkit.isolation import seeded
 from calkit.replay import is_replayable
 from calkit.testing import samples
 from calkit.testing.parts import Part, part_of

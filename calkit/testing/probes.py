@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from calkit.fitting import Schedule, descend, seeded
+from calkit.fitting import Schedule, descend
+from calkit.isolation import seeded
 from calkit.testing.rules import CPU, Broken
 
 

@@ -10,7 +10,7 @@ import torch
 from calkit.discovery import describe_error
 from calkit.entries import Entry
 from calkit.errors import CalibrationWarning
-from calkit.fitting import seeded
+from calkit.isolation import seeded
 from calkit.registry import Registry
 
 CPU = torch.device("cpu")

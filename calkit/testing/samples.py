@@ -11,8 +11,8 @@ from torch import Tensor
 
 from calkit.context import Context
 from calkit.errors import InputError
-from calkit.fitting import seeded
 from calkit.graph import Graph
+from calkit.isolation import seeded
 from calkit.testing.probes import require, require_close, trying
 from calkit.testing.rules import CPU, Rules, Subject
 

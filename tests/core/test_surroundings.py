@@ -1,9 +1,13 @@
 """A result depends on the arguments as they were at the call, and on nothing else in the process."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
 import pytest
 import torch
 
 import calkit
+from calkit.classifiers import train_classifier
 
 pytestmark = pytest.mark.filterwarnings("ignore::calkit.CalibrationWarning")
 
@@ -35,3 +39,55 @@ def test_a_prediction_outlives_its_input(toy, multilabel):
     buffer.neg_()
     assert torch.equal(result.confidence, model.predict(None, toy.logits).confidence)
     assert torch.equal(result.answers, (toy.logits > 0).long() if multilabel else toy.logits.argmax(1))
+
+
+@contextmanager
+def float64_by_default():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+SURROUNDINGS = [float64_by_default, torch.inference_mode, lambda: torch.autocast("cpu")]
+
+
+@pytest.mark.parametrize("surroundings", SURROUNDINGS, ids=["float64", "inference", "autocast"])
+@pytest.mark.parametrize("spec", ["sms", "evidence", "gats:max_epochs=5", RELEASED + ",structure=node2vec"])
+def test_torchs_global_settings_change_nothing(toy, tmp_path, spec, surroundings):
+    expected = calibrate(spec, toy)
+    with surroundings():
+        toy.logits, toy.calibration = toy.logits.clone(), toy.calibration.clone()
+        graph = calkit.Graph(toy.edge_index, features=toy.features.clone())
+        fit(spec, toy, graph=graph).save(tmp_path / "model", embed_labels=True)
+        new_graph = calkit.Graph(toy.edge_index, features=toy.features.to_sparse())
+        probs = calkit.load(tmp_path / "model").predict_proba(new_graph, toy.logits)
+    torch.testing.assert_close(probs, expected)
+
+
+@pytest.mark.parametrize("surroundings", SURROUNDINGS[:2], ids=["float64", "inference"])
+@pytest.mark.parametrize("name", ["gcn", "gat"])
+def test_they_do_not_change_a_classifier_either(toy, name, surroundings):
+    def logits(graph):
+        sets = {"train": toy.train.clone(), "validation": toy.calibration.clone()}
+        return train_classifier(name, graph, toy.labels, 4, **sets, epochs=3)
+
+    with surroundings():
+        found = logits(calkit.Graph(toy.edge_index, features=toy.features.clone()))
+    torch.testing.assert_close(found, logits(toy.graph))
+
+
+def test_fits_in_threads_are_the_fits_made_alone(toy):
+    expected, random_state = calibrate(RELEASED, toy), torch.get_rng_state()
+    with ThreadPoolExecutor(4) as pool:
+        assert all(torch.equal(probs, expected) for probs in pool.map(calibrate, [RELEASED] * 8, [toy] * 8))
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize("spec", ["ts", "evidence", RELEASED])
+def test_the_logits_device_counts_and_not_the_default_one(toy, spec):
+    with torch.device("meta"):
+        probs = calibrate(spec, toy)
+    assert torch.equal(probs, calibrate(spec, toy))
