@@ -1,5 +1,7 @@
 """From edges as users give them to an adjacency matrix with sorted rows and no repeats."""
 
+import operator
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -25,17 +27,23 @@ def as_edge_index(edge_index: Any, num_nodes: int | None) -> tuple[Tensor, int]:
         raise InputError(f"edge_index must have the shape [2, edges], but it has {list(edges.shape)}.{hint}")
     require_within(edges.shape[1], MAX_EDGES, "edges")
     low, high = (int(end) for end in torch.aminmax(edges)) if edges.numel() else (0, -1)
-    if num_nodes is None:
-        num_nodes = high + 1
-    elif isinstance(num_nodes, bool) or not hasattr(num_nodes, "__index__") or num_nodes < 1:
-        raise InputError(f"num_nodes must be a positive whole number, but it is {num_nodes!r}.")
-    require_within(int(num_nodes), MAX_NODES, "nodes")
+    num_nodes = high + 1 if num_nodes is None else _as_count(num_nodes)
+    require_within(num_nodes, MAX_NODES, "nodes")
     if low < 0 or high >= num_nodes:
         node = low if low < 0 else high
         raise InputError(f"edge_index has the node {node}, but there are {num_nodes} nodes, numbered from 0.")
     if not num_nodes:
         raise InputError("A graph without edges needs num_nodes.")
-    return edges, int(num_nodes)
+    return edges, num_nodes
+
+
+def _as_count(num_nodes: Any) -> int:
+    if len(shape := getattr(num_nodes, "shape", ())):
+        raise InputError(f"num_nodes is an array of the shape {list(shape)}. Pass features as features=.")
+    with suppress(TypeError):
+        if not isinstance(num_nodes, bool) and (count := operator.index(num_nodes)) > 0:
+            return count
+    raise InputError(f"num_nodes must be a positive whole number, but it is {num_nodes!r}.")
 
 
 def adjacency_of(edges: Tensor, nodes: int, undirected: bool, self_loops: bool) -> Csr:

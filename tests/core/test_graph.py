@@ -85,6 +85,8 @@ def test_features_are_stored_by_their_density_not_their_form(form, density):
         (lambda: calkit.Graph([[0, 1], [1, 2], [2, 0]]), "Transpose"),
         (lambda: calkit.Graph([[0.5], [1]]), "whole numbers"),
         (lambda: calkit.Graph([[0], [1]], 2.5), "num_nodes"),
+        (lambda: calkit.Graph([[0], [1]], torch.tensor(2.5)), "num_nodes"),
+        (lambda: calkit.Graph([[0], [1]], torch.ones(2, 4)), "as features="),
         (lambda: calkit.Graph([]), "needs num_nodes"),
         (lambda: calkit.Graph([[0], [1]], 3, np.ones((2, 4))), "2 rows, but the graph has 3"),
         (lambda: calkit.Graph.from_csr([0, 2, 1], [0]), "offsets must rise"),
