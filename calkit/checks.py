@@ -28,6 +28,9 @@ def as_tensor(value: Any, name: str) -> Tensor:
             tensor = torch.from_dlpack(tensor)
         # torch implements few operations for its wide unsigned types.
         return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
+    # Asking numpy.ma itself would import it.
+    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+        raise InputError(f"{name} has masked entries. Fill them first; an unknown label is -1.")
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:

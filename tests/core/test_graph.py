@@ -87,6 +87,7 @@ def test_features_are_stored_by_their_density_not_their_form(form, density):
         (lambda: calkit.Graph([[0], [1]], 2.5), "num_nodes"),
         (lambda: calkit.Graph([[0], [1]], torch.tensor(2.5)), "num_nodes"),
         (lambda: calkit.Graph([[0], [1]], torch.ones(2, 4)), "as features="),
+        (lambda: calkit.Graph([[0], [1]], features=np.ma.masked_equal(np.eye(2), 1)), "masked entries"),
         (lambda: calkit.Graph([]), "needs num_nodes"),
         (lambda: calkit.Graph([[0], [1]], 3, np.ones((2, 4))), "2 rows, but the graph has 3"),
         (lambda: calkit.Graph.from_csr([0, 2, 1], [0]), "offsets must rise"),
