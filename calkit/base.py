@@ -75,7 +75,8 @@ class Calibrator(Method):
         state = Fitted(modules[0], shapes, False, reads, epochs, first.history)
         if reads & {"train", "known"}:
             state.fingerprint = None if graph is None else graph.fingerprint
-            state.train, state.known = first.train.clone() if "train" in reads else None, first.labels
+            state.train = first.train.clone() if "train" in reads else None
+            state.known = first.labels if "known" in reads else None
         return state
 
     def predict(

@@ -52,7 +52,7 @@ class Manifest(_Version):
 
 def save_calibrator(model: Calibrator, path: str | os.PathLike[str], embed_labels: bool) -> None:
     state = model.fitted
-    nodes = {"train": state.train, "known": state.known if embed_labels and "known" in state.reads else None}
+    nodes = {"train": state.train, "known": state.known if embed_labels else None}
     tensors = state.module.state_dict(prefix=_WEIGHTS) | {
         name: t for name, t in nodes.items() if t is not None
     }

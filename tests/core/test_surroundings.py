@@ -91,3 +91,7 @@ def test_the_logits_device_counts_and_not_the_default_one(toy, spec):
     with torch.device("meta"):
         probs = calibrate(spec, toy)
     assert torch.equal(probs, calibrate(spec, toy))
+
+
+def test_a_calibrator_that_reads_no_labels_keeps_none_to_be_pickled(toy):
+    assert fit("gats:max_epochs=1", toy).fitted.known is None
