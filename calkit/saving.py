@@ -100,8 +100,8 @@ def load_calibrator(path: str | os.PathLike[str], registry: Registry) -> Calibra
 
 
 def _read(path: Path) -> tuple[Manifest, dict[str, Tensor]]:
-    if not path.is_file():
-        raise InputError("There is no such file.")
+    if not (os.access(path, os.R_OK) and path.is_file()):
+        raise InputError("There is no such file, or it may not be read.")
     try:
         with safetensors.safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get("calkit")

@@ -12,9 +12,9 @@ File = str | os.PathLike[str]
 
 def protect_inputs(outputs: Iterable[File], inputs: Iterable[File | None]) -> None:
     """Refuse an output that is one of the inputs, under any name or link."""
-    sources = [Path(path) for path in inputs if path is not None and Path(path).exists()]
+    sources = [path for path in inputs if path is not None and os.access(path, os.F_OK)]
     for output in map(Path, outputs):
-        if output.exists() and any(output.samefile(source) for source in sources):
+        if os.access(output, os.F_OK) and any(output.samefile(source) for source in sources):
             raise InputError(f"The output {output} is also an input. Choose another --out.")
 
 
