@@ -3,7 +3,7 @@
 import atexit
 import functools
 import gc
-import importlib.util
+import importlib
 import sys
 import warnings
 
@@ -19,15 +19,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-
-@app.callback()
-def _group() -> None:
-    pass
-
-
 for _name in ("run", "fit", "apply", "evaluate", "plugins", "check", "doctor"):
-    if importlib.util.find_spec(f"calkit.cli.{_name}"):
-        app.command()(getattr(importlib.import_module(f"calkit.cli.{_name}"), _name))
+    app.command()(getattr(importlib.import_module(f"calkit.cli.{_name}"), _name))
 
 
 def main(arguments: list[str] | None = None) -> None:
