@@ -154,9 +154,20 @@ class Graph(Caching):
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the edges, by which a fitted calibrator knows its graph."""
-        digest = xxhash.xxh3_128(self.adjacency.offsets.cpu().numpy().data)
-        digest.update(self.adjacency.indices.cpu().numpy().data)
+        """A hash of the edges, by which a fitted calibrator knows its graph.
+
+        Self loops alone do not tell one set of nodes from another of its size, so then the features count.
+        """
+        matrix, features = self.adjacency, self.features
+        arrays = [matrix.offsets, matrix.indices]
+        only_loops = matrix.nnz <= self.num_nodes and (matrix.indices == matrix.rows_of_entries()).all()
+        if only_loops and isinstance(features, Csr):
+            arrays += [features.offsets, features.indices, features.entry_values()]
+        elif only_loops and isinstance(features, Tensor):
+            arrays.append(features)
+        digest = xxhash.xxh3_128()
+        for array in arrays:
+            digest.update(array.cpu().numpy().data)
         return digest.hexdigest()
 
 

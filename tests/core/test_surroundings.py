@@ -95,3 +95,12 @@ def test_the_logits_device_counts_and_not_the_default_one(toy, spec):
 
 def test_a_calibrator_that_reads_no_labels_keeps_none_to_be_pickled(toy):
     assert fit("gats:max_epochs=1", toy).fitted.known is None
+
+
+@pytest.mark.parametrize("form", [torch.clone, lambda x: x * (x > 1)], ids=["dense", "sparse"])
+def test_labels_are_not_lent_to_as_many_other_items_without_edges(toy, form):
+    fitted, again, others = (calkit.Graph([], features=form(x)) for x in (*[toy.features] * 2, -toy.features))
+    model = fit("evidence", toy, graph=fitted)
+    assert torch.equal(model.predict_proba(again, toy.logits), model.predict_proba(fitted, toy.logits))
+    with pytest.raises(calkit.InputError, match="not the graph that it was fitted on"):
+        model.predict_proba(others, toy.logits)
