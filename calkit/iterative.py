@@ -80,8 +80,8 @@ class IterativeCalibrator(Calibrator):
         if self.released:
             return Schedule(*limits, ties_improve=True, replay=replay)
         # The best of many epochs gains a few nats in all by luck, and the fewer the nodes, the more it costs
-        # to believe them: this asks for 5 nats of 36 nodes, and for 1 of 900.
-        return Schedule(*limits, tolerance=1e-5, least_gain=30 * held_out**-1.5, replay=replay)
+        # to believe them: this asks for 5 nats of 100 nodes, and for 1 of 500.
+        return Schedule(*limits, tolerance=1e-5, least_gain=500 / held_out**2, replay=replay)
 
 
 def _keep(rows: list[Tensor], value: Tensor) -> None:
