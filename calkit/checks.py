@@ -154,12 +154,21 @@ def as_scores(logits: Any, probs: Any, *, multilabel: bool = False) -> Tensor:
     """Logits, from whichever of the two was given."""
     require_one_of(logits, probs)
     if probs is None:
-        return as_logits(logits, multilabel=multilabel)
+        table = as_logits(logits, multilabel=multilabel)
+        return table if multilabel or table.dtype != torch.float64 else _near_zero(table)
     table = as_probs(probs, multilabel=multilabel)
     log_probs = table.clamp(min=torch.finfo(torch.float32).tiny).log()
     if not multilabel:
         return log_probs
     return log_probs - (1 - table).clamp(min=torch.finfo(table.dtype).eps / 4).log()
+
+
+def _near_zero(logits: Tensor) -> Tensor:
+    """Shifts each row that lies far from 0, where float32 would round away the differences within it."""
+    if largest_magnitude(logits) < 1e3:
+        return logits
+    top = logits.amax(1, keepdim=True)
+    return logits - torch.where(top.abs() < 1e3, 0, top)
 
 
 def as_nodes(nodes: Any, n: int, name: str, *, allow_empty: bool = False) -> Tensor:

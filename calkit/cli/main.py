@@ -31,6 +31,6 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.showwarning = lambda message, *_, **__: show_once(str(message))
         try:
             app(arguments, prog_name="calkit")
-        except InputError as error:
+        except (InputError, PermissionError) as error:
             print(f"Error: {error}", file=sys.stderr)
             sys.exit(2)

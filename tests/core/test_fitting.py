@@ -96,3 +96,13 @@ def test_fitting_works_inside_no_grad_inference_mode_and_autocast(toy):
         with mode:
             results.append(probs(toy.logits.clone()))
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("spec", ["ts", "vs", "cagcn", "evidence"])
+def test_a_large_offset_on_float64_logits_changes_nothing(spec, toy):
+    def probs(logits):
+        model = calkit.calibrator(spec).fit(toy.graph, logits, toy.labels, calibration=toy.calibration)
+        return model.predict_proba(toy.graph, logits)
+
+    logits = toy.logits.double() - toy.logits.amax(1, keepdim=True)
+    torch.testing.assert_close(probs(logits + 1e7), probs(logits), rtol=0, atol=1e-4)
