@@ -51,7 +51,7 @@ def test_a_fit_repeats_exactly_and_agrees_with_the_cpu(toy, spec, tmp_path):
     assert nll[0] == pytest.approx(nll[1], rel=0.1 if spec.startswith("gets") else 0.01)
 
 
-@pytest.mark.parametrize("spec", filter(is_iterative, SPECS))
+@pytest.mark.parametrize("spec", list(filter(is_iterative, SPECS)))
 def test_an_epoch_waits_for_the_gpu_once(toy, spec, count_waits):
     fit(spec, toy, "cuda", epochs=1)
     short, few = count_waits(lambda: fit(spec, toy, "cuda", epochs=3))

@@ -13,7 +13,6 @@ from calkit.catalog import REGISTERED
 def clean_process(tmp_path, monkeypatch):
     """Runs in an empty folder, and forgets afterwards what was registered or imported from it."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
     yield
     REGISTERED.clear()
     default_registry.cache_clear()
