@@ -73,13 +73,14 @@ class Kernel:
         draws = torch.randn(CENTRES, points.shape[1], generator=fixed_draws()).to(points.device)
         start = 40 * normalize(draws * (points - points.mean(0)).square_().mean(0).sqrt())
         sums = [(start @ part.T).sub_(10).exp_() @ part for part in points.split(CHUNK)]
-        centres = normalize(torch.stack(sums).sum(0, dtype=torch.float64), eps=1e-60).float()
-        identity = torch.eye(CENTRES, device=points.device)
+        centres = normalize(torch.stack(sums).sum(0, dtype=torch.float64), eps=1e-60)
+        identity = torch.eye(CENTRES, dtype=torch.float64, device=points.device)
         root = torch.linalg.cholesky(_similarity(centres, centres) + 0.01 * identity)
         return cls(points, centres, torch.linalg.solve_triangular(root.T, identity, upper=True))
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return _similarity(self.points[rows], self.centres) @ self.whitening
+        # Whitening magnifies rounding, which in float32 would set the back ends' results apart.
+        return _similarity(self.points[rows].double(), self.centres) @ self.whitening
 
 
 def _similarity(points: Tensor, centres: Tensor) -> Tensor:

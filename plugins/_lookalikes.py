@@ -23,11 +23,8 @@ def ridge(scene: Scene, basis: Callable[[Tensor], Tensor], penalty: float) -> Te
         return torch.zeros_like(scene.batch.logits)
     gram = moments = labels.new_zeros((), dtype=torch.float64)
     for nodes in known.nonzero()[:, 0].split(CHUNK):
-        design = pad(basis(nodes), (0, 1), value=1.0)
-        gram, moments = (
-            gram + (design.T @ design).double(),
-            moments + design.T.double() @ labels[nodes].double(),
-        )
+        design = pad(basis(nodes), (0, 1), value=1.0).double()
+        gram, moments = gram + design.T @ design, moments + design.T @ labels[nodes].double()
     gram.diagonal().add_(penalty + 1e-6 * gram.diagonal())
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
     weights, parts = inverse @ moments, []
@@ -77,6 +74,8 @@ def words(scene: Scene) -> Iterator[Tensor]:
     with_own = usage[rows.indices, batch.take(scene.known)[entries]]
     change = rows.values * ((with_own - rows.values).clamp(min=smoothing) / with_own).log()
     change = Csr(rows.offsets, rows.indices, len(usage), change) @ usage.new_ones(len(usage), 1)
-    shares = usage / usage.sum(0)
-    score = rows @ shares.log() + own * (change - length * (-length / usage.sum(0)).clamp(min=-0.999).log1p())
+    logs = (usage / usage.sum(0)).log_()
+    # What all classes share cancels in the softmax, and would only add rounding to a long sum.
+    logs -= logs.mean(1, keepdim=True)
+    score = rows @ logs + own * (change - length * (-length / usage.sum(0)).clamp(min=-0.999).log1p())
     yield score.log_softmax(1).clamp_(min=-12)

@@ -41,12 +41,15 @@ def test_every_built_in_calibrator_has_a_file():
     assert built_in == {manifest_of(file)["calibrator"] for file in FILES}, "run tests/saved/add.py"
 
 
-@pytest.mark.parametrize("backend", ["native", "portable"])
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
-def test_a_saved_file_gives_what_it_gave(file, backend):
-    with calkit.use_backend(backend):
-        probs = calkit.load(file).predict_proba(GRAPH, DATA["logits"])
-    np.testing.assert_allclose(probs, np.load(file.with_suffix(".npy")), rtol=0, atol=1e-5)
+def test_a_saved_file_gives_what_it_gave_on_either_back_end(file):
+    probs = {}
+    for backend in ("native", "portable"):
+        with calkit.use_backend(backend):
+            probs[backend] = calkit.load(file).predict_proba(GRAPH, DATA["logits"])
+    np.testing.assert_allclose(probs["portable"], probs["native"], rtol=0, atol=1e-5)
+    # The stored output may come from another processor, whose linear algebra rounds differently.
+    np.testing.assert_allclose(probs["native"], np.load(file.with_suffix(".npy")), rtol=0, atol=1e-4)
 
 
 @pytest.mark.slow
