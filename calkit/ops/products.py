@@ -30,7 +30,27 @@ def propagate(matrix: Csr, x: Tensor) -> Tensor:
     """matrix @ x."""
     expect(x, "x", None, None)
     expect_sparse(matrix, "matrix", x)
-    return product_sum([Term(matrix, x)])
+    expect(x, "x", matrix.shape[1], x.shape[1])
+    return _Propagate.apply(matrix, x) if x.requires_grad else _propagated(matrix, x)
+
+
+def _propagated(matrix: Csr, x: Tensor) -> Tensor:
+    if not runs_natively(x):
+        return portable_multiply(matrix, x)
+    out = empty(x, matrix.shape[0], x.shape[1])
+    multiply(matrix, with_contiguous_rows(x), out, ((0, 0, x.shape[1]),))
+    return out
+
+
+class _Propagate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrix: Csr, x: Tensor) -> Tensor:
+        ctx.matrix = matrix
+        return _propagated(matrix, x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, propagate(ctx.matrix.T, grad)
 
 
 def linear(x: Tensor | Csr, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -156,23 +176,12 @@ def _dense_sum_backward(terms: list[Any], grad_bias: Tensor | None, grad: Tensor
         dense_gpu.dense_sum_backward(terms, grad_bias, grad)
 
 
-class _PortableProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, matrix: Csr, x: Tensor) -> Tensor:
-        ctx.matrix = matrix
-        return portable_multiply(matrix, x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, _PortableProduct.apply(ctx.matrix.T, grad)
-
-
 def _portable_product_sum(
     terms: Sequence[Term], segments: list[Segments], bias: Tensor | None, columns: int
 ) -> Tensor:
     out = terms[0].right.new_zeros(terms[0].left.shape[0], columns)
     for (left, right, blocks), spans in zip(terms, segments, strict=True):
-        product = _PortableProduct.apply(left, right) if isinstance(left, Csr) else left @ right
+        product = left @ right
         if blocks:
             targets = torch.cat([torch.arange(target, target + width) for _, target, width in spans])
             out.index_add_(1, targets.to(out.device), product)
