@@ -57,7 +57,7 @@ def _table(what: str, results: Iterator[Result]) -> Iterator[str]:
     yield "|---|--:|---|--:|--:|--:|--:|"
     ratios = []
     for result in results:
-        ratios.append(result.ratio)
+        ratios += [result.ratio] * (result.extra_seconds is None)
         yield _row(result)
     if len(ratios) > 2:
         yield f"| geometric mean | | | | {statistics.geometric_mean(ratios):.1f}x | | |"
