@@ -84,4 +84,6 @@ def _files_of(top: str) -> dict[str, Path]:
 
 
 def _is_installed(path: str) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
+    """In the environment, or beside a package's metadata, as `pip install --target` leaves it."""
+    in_environment = not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
+    return in_environment or any(Path(path).parent.glob("*.dist-info"))

@@ -106,6 +106,18 @@ def test_ctrl_c_stops_the_run_and_the_next_one_resumes(run_toy, write_plugin, tm
     assert "fixed" in done and "training" not in done
 
 
+def test_a_library_installed_in_a_folder_is_not_the_plugins_source(
+    run_toy, write_plugin, tmp_path, monkeypatch
+):
+    (tmp_path / "site" / "big_library-1.dist-info").mkdir(parents=True)
+    (tmp_path / "site" / "big_library-1.dist-info" / "METADATA").write_text("Name: big_library\nVersion: 1\n")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    plugin = write_plugin(solve="import big_library")
+    for size, done in (1, ["training", "uncalibrated", "fixed"]), (2, []):
+        (tmp_path / "site" / "big_library.py").write_text(f"SIZE = {size}")
+        assert run_toy("-p", plugin, "-c", "fixed").done == done
+
+
 def test_a_local_module_that_a_plugin_imports_counts(run_toy, write_plugin, tmp_path):
     plugin = write_plugin(solve="from tuning import FACTOR")
     for factor, done in (2, ["training", "uncalibrated", "fixed"]), (2, []), (3, ["fixed"]):
