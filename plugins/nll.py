@@ -30,11 +30,9 @@ def _are_class_numbers(labels: Tensor, logits: Tensor) -> bool:
     """Whether torch's own loss, which takes a third of the ops, applies as it is."""
     if not (isinstance(labels, Tensor) and isinstance(logits, Tensor) and labels.is_cpu and labels.numel()):
         return False
-    if (labels.dtype, logits.dtype, logits.ndim) != (
-        torch.int64,
-        torch.float32,
-        2,
-    ) or labels.shape != logits.shape[:1]:
+    if labels.dtype != torch.int64 or logits.dtype != torch.float32:
+        return False
+    if logits.ndim != 2 or labels.shape != logits.shape[:1]:
         return False
     low, high = torch.aminmax(labels)
     return logits.shape[1] > 1 and int(low) >= 0 and int(high) < logits.shape[1]

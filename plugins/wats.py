@@ -9,11 +9,12 @@ from torch.nn.functional import normalize, softplus
 import calkit
 from calkit import Batch, Graph, NonNegative, Rate, Shapes, ops
 from calkit_plugins._scaling import Depth, FromTemperature, NodeScale, Width
+from calkit_plugins._structure import degree
 
 
 def wavelets(graph: Graph, order: int, decay: float) -> Tensor:
     """H: the Chebyshev terms t_k of L = L_sym - I, times exp(-decay k), with an L1 norm of 1 per node."""
-    terms = [(graph.in_degree + graph.out_degree).log1p()[:, None]]
+    terms = [degree(graph).log1p()[:, None]]
     terms.append(-(graph.normalized @ terms[0]))
     for _ in range(order - 1):
         terms.append(-2 * (graph.normalized @ terms[-1]) - terms[-2])

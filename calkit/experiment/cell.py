@@ -12,6 +12,7 @@ from calkit.experiment.store import Record
 from calkit.metrics import evaluate
 from calkit.ops.backend import backend_name
 from calkit.options import parse_spec
+from calkit.prediction import Prediction
 from calkit.report.digest import diagnostics
 from calkit.report.summary import NO_SHIFT, UNCALIBRATED
 
@@ -24,8 +25,11 @@ def calibrate(run: Run, method: Method, logits: Logits) -> Record:
     rows = []
     for shift, test in run.tests.items():
         before = logits.get(shift, logits[NO_SHIFT])
-        after = before if model is None else _apply(run, model, test, before)
-        mixture = _mixture(model, test, before) if model and shift == NO_SHIFT else {}
+        after, mixture = before, {}
+        if model is not None:
+            prediction = _apply(run, model, test, before)
+            after = prediction.logits
+            mixture = _mixture(model, prediction) if shift == NO_SHIFT else {}
         scores = _score(test, before, after, run.multilabel, mixture)
         rows.append({"shift": shift, **scores, **cost, "backend": backend_name(run.device)})
     return {"rows": rows}
@@ -41,18 +45,17 @@ def _fit(run: Run, method: Method, logits: Tensor) -> tuple[Calibrator, dict[str
     return model, cost | {"epochs": model.epochs}
 
 
-def _apply(run: Run, model: Calibrator, test: Test, logits: Tensor) -> Tensor:
+def _apply(run: Run, model: Calibrator, test: Test, logits: Tensor) -> Prediction:
     if test.graph is None or test.data is run.data:
-        return model.predict(test.graph, logits).logits
+        return model.predict(test.graph, logits)
     # A damaged graph has the same nodes, which the calibrator cannot know.
-    return model.predict(test.graph, logits, train=run.split.train, known=run.known).logits
+    return model.predict(test.graph, logits, train=run.split.train, known=run.known)
 
 
-def _mixture(model: Calibrator, test: Test, logits: Tensor) -> dict[str, Any]:
+def _mixture(model: Calibrator, prediction: Prediction) -> dict[str, Any]:
     if not model.expert_names:
         return {}
-    details = model.predict(test.graph, logits).details
-    return {"details": details, "history": model.history, "expert_names": model.expert_names}
+    return {"details": prediction.details, "history": model.history, "expert_names": model.expert_names}
 
 
 def _score(test: Test, before: Tensor, after: Tensor, multilabel: bool, mixture: dict[str, Any]) -> Record:
