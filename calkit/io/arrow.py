@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
-Cells: TypeAlias = pa.Array | pa.ChunkedArray
+type Cells = pa.Array | pa.ChunkedArray
 
 
 def to_arrow(values: np.ndarray | Sequence[str]) -> pa.Array:
