@@ -10,7 +10,7 @@ from torch import Tensor
 
 import calkit
 from benchmarks.harness import Case, Contest, Size
-from calkit.checks import as_probs
+from calkit.utils.checks import as_probs
 
 TABLES = list(product((1_000, 1_000_000), (2, 10, 170)))
 # Peers need several float64 copies of a table, and a million rows of 170 classes would take 10 GB.

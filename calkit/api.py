@@ -8,12 +8,12 @@ from typing import Any
 
 from torch.nn import Module
 
-from calkit.base import Calibrator
-from calkit.catalog import REGISTERED
-from calkit.discovery import load_plugin, plugin_of
-from calkit.hooks import Factory
+from calkit.calibration.calibrator import Calibrator
+from calkit.calibration.file_format import load_calibrator
 from calkit.registry import Registry
-from calkit.saving import load_calibrator
+from calkit.registry.catalog import REGISTERED
+from calkit.registry.discovery import load_plugin, plugin_of
+from calkit.registry.kinds import Factory
 
 
 @cache

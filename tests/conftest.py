@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 import calkit
 from calkit.cli.main import main
 
+pytest_plugins = ["calibrator_specs", "graph_sets"]
 ROOT = Path(__file__).parent.parent
 
 settings.register_profile(

@@ -1,4 +1,4 @@
-"""The core never imports a plugin, and plugins use only calkit's public names."""
+"""Plugins use only calkit's public names. import-linter holds the order of the layers."""
 
 import ast
 import importlib.metadata
@@ -42,14 +42,8 @@ def is_public(name):
 
 
 def trespasses(source):
-    """Private names of calkit, and other plugins. Helpers that plugins share start with an underscore."""
-    return {
-        name
-        for name in dotted_names(source)
-        if name.startswith(".")
-        or (name.split(".")[0] == "calkit" and not is_public(name))
-        or (name.startswith("calkit_plugins") and not name.startswith("calkit_plugins._"))
-    }
+    """Private names of calkit. pyproject.toml has the rules for imports among the plugins."""
+    return {name for name in dotted_names(source) if name.split(".")[0] == "calkit" and not is_public(name)}
 
 
 def files(*folders):
@@ -65,24 +59,20 @@ def test_plugins_use_only_public_names():
 @pytest.mark.parametrize(
     "source",
     [
-        "from calkit.base import Calibrator",
-        "import calkit.checks",
-        "import calkit as c\nc.fitting.seeded",
+        "from calkit.calibration.calibrator import Calibrator",
+        "import calkit.utils.checks",
+        "import calkit as c\nc.utils.torch_state.seeded",
         "from calkit import ops\nops.backend.launch",
         "from calkit import Graph\nGraph._of",
-        "from calkit_plugins.ts import Temperature",
-        "from . import ts",
     ],
 )
 def test_a_trespass_is_seen(source):
     assert trespasses(source)
 
 
-def test_the_core_imports_no_plugin():
-    for name, source in files("calkit").items():
-        assert not [
-            each for each in dotted_names(source) if each.startswith(("calkit_plugins", "plugins"))
-        ], name
+def test_the_core_has_few_loose_files():
+    loose = [path for path in (ROOT / "calkit").iterdir() if path.is_file() and path.suffix != ".so"]
+    assert len(loose) <= 8
 
 
 def test_the_core_has_no_method_of_its_own():

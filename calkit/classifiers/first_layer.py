@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from calkit.batch import Batch
-from calkit.context import Context
-from calkit.convolution import convolve
 from calkit.errors import InputError
 from calkit.graph import Graph
 from calkit.nn import Input, InputLayer
+from calkit.nn.batch import Batch
+from calkit.nn.context import Context
+from calkit.nn.convolution import convolve
 from calkit.ops import Term, activate, product_sum, propagate
-from calkit.sparse import Csr
+from calkit.ops.csr import Csr
 
 
 class FirstLayer(Module):

@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.nn import BatchNorm1d, Identity, LayerNorm, Module, ModuleList, Parameter, ParameterList
 from torch.nn.functional import elu
 
-from calkit.batch import Batch
 from calkit.classifiers.first_layer import FirstLayer
 from calkit.classifiers.settings import Settings
-from calkit.context import Context
 from calkit.graph import Graph
 from calkit.nn import GraphAttention, glorot, looped_adjacency
+from calkit.nn.batch import Batch
+from calkit.nn.context import Context
 from calkit.ops import activate, linear
-from calkit.sparse import Csr
+from calkit.ops.csr import Csr
 
 
 def context_of(graph: Graph) -> Context:

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from calkit import api, collections, ops
-from calkit.checks import as_nodes, require_disjoint
 from calkit.collections.graphset import GraphSet
 from calkit.errors import InputError
-from calkit.isolation import seeded
 from calkit.metrics import evaluate
+from calkit.utils.checks import as_nodes, require_disjoint
+from calkit.utils.torch_state import seeded
 
 POOLED_CLASSIFIERS = ("gcn",)
 LAYERS, WIDTH, BATCH, EPOCHS = 4, 64, 64, 100

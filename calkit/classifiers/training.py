@@ -8,16 +8,17 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from calkit import api, checks
-from calkit.batch import Batch
+from calkit import api
 from calkit.classifiers.models import MODELS, Classifier, context_of
 from calkit.classifiers.settings import Settings, settings_for
 from calkit.errors import InputError
-from calkit.fitting import Schedule, descend
 from calkit.graph import Graph
-from calkit.isolation import seeded
-from calkit.memory import require_memory
-from calkit.replay import is_replayable
+from calkit.nn.batch import Batch
+from calkit.nn.training import Schedule, descend
+from calkit.ops.replay import is_replayable
+from calkit.utils import checks
+from calkit.utils.memory import require_memory
+from calkit.utils.torch_state import seeded
 
 EpochCallback = Callable[[int, Classifier], None]
 

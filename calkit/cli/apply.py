@@ -13,7 +13,7 @@ from calkit.cli.options import Backend, BackendOption, Device, Plugins
 from calkit.errors import InputError
 
 if TYPE_CHECKING:
-    from calkit.base import Calibrator
+    from calkit.calibration.calibrator import Calibrator
     from calkit.io import Layout
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A calibrator that `calkit fit` saved.")]

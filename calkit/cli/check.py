@@ -43,7 +43,7 @@ def _supplied(registry: "Registry") -> list[tuple[str, str]]:
 
 
 def _named(registry: "Registry", specs: list[str]) -> list[tuple[str, str]]:
-    from calkit.options import parse_spec
+    from calkit.registry.options import parse_spec
 
     chosen = []
     for spec in specs:

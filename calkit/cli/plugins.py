@@ -7,13 +7,13 @@ from calkit.cli.options import Json, Plugins
 from calkit.errors import PluginError
 
 if TYPE_CHECKING:
-    from calkit.entries import Entry
+    from calkit.registry.entries import Entry
 
 
 def plugins(plugin: Plugins = None, as_json: Json = False) -> None:
     """List the experts, gates, calibrators and losses, with their options."""
-    from calkit.options import as_written
     from calkit.registry import Registry
+    from calkit.registry.options import as_written
 
     registry = Registry(plugin or (), strict=False)
     packages = {each["name"]: each["package"] for each in registry.provenance()}
@@ -27,7 +27,7 @@ def plugins(plugin: Plugins = None, as_json: Json = False) -> None:
 
 
 def _described(entry: "Entry", package: str | None) -> dict[str, Any]:
-    from calkit.options import REQUIRED
+    from calkit.registry.options import REQUIRED
 
     options = {
         name: {"type": option.type_name} | ({} if option.default is REQUIRED else {"default": option.default})
@@ -48,7 +48,7 @@ def _print_list(entries: list[dict[str, Any]], failures: dict[str, str]) -> None
     from rich.padding import Padding
     from rich.text import Text
 
-    from calkit.options import as_written
+    from calkit.registry.options import as_written
 
     console = Console()
     for entry in entries:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Batch
 
-from calkit.checks import as_nodes
 from calkit.collections.graphset import GraphSet
 from calkit.errors import InputError
 from calkit.graph import Graph
-from calkit.sparse import Csr
+from calkit.ops.csr import Csr
+from calkit.utils.checks import as_nodes
 
 
 def minibatches(

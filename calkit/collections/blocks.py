@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from calkit.graph import Graph
-from calkit.sparse import Csr
+from calkit.ops.csr import Csr
 
 
 class _Symmetric(Csr):

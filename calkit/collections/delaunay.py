@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import Delaunay, QhullError
 
-from calkit.checks import as_tensor
 from calkit.errors import InputError
+from calkit.utils.checks import as_tensor
 
 
 def landmark_graph(image: Any, landmarks: Any, *, positions: bool = False) -> tuple[NDArray, NDArray]:

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calkit import checks
 from calkit.collections.blocks import cut_blocks
 from calkit.data.splits import Split
 from calkit.errors import InputError
 from calkit.graph import Graph
-from calkit.sparse import Csr
+from calkit.ops.csr import Csr
+from calkit.utils import checks
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.live import Live
 
 from calkit.data.cache import cache_dir
-from calkit.data.npz import MASKS, StoredGraph, read_npz, write_npz
 from calkit.errors import InputError
+from calkit.io.npz import MASKS, StoredGraph, read_npz, write_npz
 
 
 def download(name: str) -> Path:

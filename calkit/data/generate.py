@@ -6,12 +6,12 @@ import numpy as np
 import scipy.sparse
 import torch
 
-from calkit.atomic import atomic_path
-from calkit.checks import MAX_CLASSES, MAX_EDGES, MAX_NODES, require_within
 from calkit.data.cache import cache_dir
 from calkit.data.dataset import Dataset
 from calkit.errors import InputError
 from calkit.graph import Graph
+from calkit.utils.checks import MAX_CLASSES, MAX_EDGES, MAX_NODES, require_within
+from calkit.utils.files import atomic_path
 
 GENERATED: dict[str, dict[str, Any]] = {
     "generated": {"nodes": 10_000, "edges": 60_000, "features": 32, "classes": 6, "noise": 0.03},

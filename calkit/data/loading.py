@@ -11,9 +11,9 @@ import torch
 from calkit.data.dataset import Dataset
 from calkit.data.download import download
 from calkit.data.generate import GENERATED, generate_dataset
-from calkit.data.npz import StoredGraph, read_npz
 from calkit.errors import InputError, suggest
 from calkit.graph import Graph
+from calkit.io.npz import StoredGraph, read_npz
 from calkit.paper import PAPER_DATASETS
 
 PROTOCOLS = ("standard", "paper")

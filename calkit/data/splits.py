@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calkit.checks import require_disjoint
 from calkit.errors import InputError
+from calkit.utils.checks import require_disjoint
 
 NODE_CUTS = (0.2, 0.3)
 TENTHS = {"train": 2, "calibration": 1, "test": 7}

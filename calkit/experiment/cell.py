@@ -4,15 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
-from calkit.base import Calibrator
+from calkit.calibration.calibrator import Calibrator
+from calkit.calibration.prediction import Prediction
 from calkit.experiment.cost import measured
 from calkit.experiment.plan import Candidate
 from calkit.experiment.run import Logits, Run, Test
 from calkit.experiment.store import Record
 from calkit.metrics import evaluate
+from calkit.metrics.diagnostics import diagnostics
 from calkit.ops.backend import backend_name
-from calkit.prediction import Prediction
-from calkit.report.plot_data import diagnostics
 from calkit.report.summary import NO_SHIFT, UNCALIBRATED
 
 

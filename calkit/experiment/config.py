@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 import msgspec
 
 from calkit.errors import InputError, suggest
-from calkit.options import as_written
+from calkit.registry.options import as_written
 
 DEFAULT_DATASET = "generated"
 MAX_RUNS, MAX_SPECS = 10_000, 10_000

@@ -11,7 +11,7 @@ import xxhash
 
 import calkit
 from calkit.graph import Graph
-from calkit.sparse import Csr
+from calkit.ops.csr import Csr
 
 
 def digest(*parts: Any) -> str:

@@ -4,7 +4,6 @@ import warnings
 from dataclasses import dataclass
 from functools import cached_property
 
-from calkit.blame import describe_error
 from calkit.experiment.cell import calibrate
 from calkit.experiment.config import Config
 from calkit.experiment.plan import Candidate, Training
@@ -14,6 +13,7 @@ from calkit.experiment.sources import Source
 from calkit.experiment.store import Record
 from calkit.experiment.training import train
 from calkit.ops.backend import use_backend
+from calkit.registry.plugin_errors import describe_error
 
 
 @dataclass

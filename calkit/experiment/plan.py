@@ -4,7 +4,7 @@ import itertools
 import warnings
 from typing import Any, NamedTuple
 
-from calkit.base import Calibrator
+from calkit.calibration.calibrator import Calibrator
 from calkit.classifiers import CLASSIFIERS
 from calkit.data import Dataset, Split
 from calkit.errors import CalibrationWarning, InputError, suggest

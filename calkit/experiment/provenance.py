@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from calkit.catalog import REGISTERED
-from calkit.entries import Entry
 from calkit.experiment.digest import digest
 from calkit.experiment.store import Record
 from calkit.registry import Registry
+from calkit.registry.catalog import REGISTERED
+from calkit.registry.entries import Entry
 
 
 class TracingRegistry(Registry):

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from calkit import collections
-from calkit.checks import as_scores
 from calkit.data import Dataset, Split, load_dataset, locate_dataset, paper_split
 from calkit.data.splits import complete_split, published_split
 from calkit.errors import CalibrationWarning, InputError
 from calkit.experiment.config import DEFAULT_DATASET, Config
+from calkit.utils.checks import as_scores
 
 if TYPE_CHECKING:
     from calkit.io import Inputs

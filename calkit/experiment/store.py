@@ -9,7 +9,7 @@ import msgspec
 import safetensors.torch
 from torch import Tensor
 
-from calkit.atomic import atomic_path
+from calkit.utils.files import atomic_path
 
 Record = dict[str, Any]
 

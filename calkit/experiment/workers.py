@@ -17,7 +17,7 @@ Workers = Callable[[Iterable[Job]], Iterator[Outcome]]
 def open_workers(executor: Executor, jobs: int, scheduler: str | None) -> AbstractContextManager[Workers]:
     if scheduler is None:
         return nullcontext(partial(map, executor.perform)) if jobs == 1 else _processes(executor, jobs)
-    from calkit.experiment.cluster import open_cluster
+    from calkit.experiment.dask import open_cluster
 
     return open_cluster(executor, scheduler)
 

@@ -9,12 +9,12 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from calkit import checks
 from calkit.errors import CalibrationWarning, InputError
 from calkit.io.arrow import Cells
 from calkit.io.labels import UNKNOWN, Labels
 from calkit.io.matrices import Matrix
 from calkit.io.nodes import Nodes
+from calkit.utils import checks
 
 
 def nodes_of_rows(origin: str, rows: Matrix | Labels) -> Nodes:

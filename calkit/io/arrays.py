@@ -117,7 +117,7 @@ def _choose(arrays: Mapping[str, Any], role: str, path: Path) -> Any:
         if name in keys:
             return _from_torch_sparse(arrays[keys[name]])
     if "adjindptr" in keys and (role == "edges" or (role == "features" and "attrindptr" in keys)):
-        from calkit.data.npz import read_npz
+        from calkit.io.npz import read_npz
 
         return read_npz(path).adjacency if role == "edges" else read_npz(path).features
     if {"format", "shape", "data"} <= keys.keys():

@@ -8,7 +8,6 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from calkit import checks
 from calkit.errors import InputError
 from calkit.graph import Graph
 from calkit.io.align import align_labels, align_rows, nodes_of_edges, nodes_of_rows
@@ -21,6 +20,7 @@ from calkit.io.matrices import Matrix, is_numbering, place_names, read_matrix
 from calkit.io.node_sets import read_node_set
 from calkit.io.nodes import Nodes
 from calkit.io.paths import File, blaming
+from calkit.utils import checks
 
 
 def load_inputs(

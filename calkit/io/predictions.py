@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from calkit.calibration.prediction import Prediction
 from calkit.io.arrow import to_arrow, to_numpy
 from calkit.io.cells import parse_keys
 from calkit.io.inputs import Inputs
-from calkit.prediction import Prediction
 
 
 @dataclass

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from calkit.atomic import atomic_path
 from calkit.errors import InputError
 from calkit.io.arrow import to_numpy
 from calkit.io.cells import defuse
 from calkit.io.paths import File, blaming
 from calkit.io.predictions import Predictions
+from calkit.utils.files import atomic_path
 
 
 def _write_text(table: pa.Table, sink: Any, delimiter: str) -> None:

@@ -10,7 +10,11 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from calkit.checks import (
+from calkit.errors import InputError
+from calkit.metrics.bins import WIDTH_BINS, Integers, width_bin
+from calkit.metrics.forecast import Forecast
+from calkit.metrics.rows import blocks_of, score_rows
+from calkit.utils.checks import (
     as_labels,
     as_logits,
     as_nodes,
@@ -20,10 +24,6 @@ from calkit.checks import (
     as_tensor,
     require_one_of,
 )
-from calkit.errors import InputError
-from calkit.metrics.bins import WIDTH_BINS, Integers, width_bin
-from calkit.metrics.forecast import Forecast
-from calkit.metrics.rows import blocks_of, score_rows
 
 if TYPE_CHECKING:
     from calkit.graph import Graph

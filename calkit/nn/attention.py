@@ -7,7 +7,7 @@ from torch.nn import Module, Parameter
 from calkit.graph import Graph
 from calkit.nn.stacked import glorot
 from calkit.ops import activate, edge_softmax, linear
-from calkit.sparse import Csr
+from calkit.ops.csr import Csr
 
 
 def looped_adjacency(graph: Graph) -> Csr:

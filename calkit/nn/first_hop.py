@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from calkit.batch import Batch
+from calkit.nn.batch import Batch
 from calkit.nn.stacked import Input, InputLayer
-from calkit.sparse import Csr
+from calkit.ops.csr import Csr
 
 
 class FirstHop(Module):

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from calkit.context import Context, Shapes
 from calkit.errors import InputError
 from calkit.graph import Graph
+from calkit.nn.context import Context, Shapes
 from calkit.nn.stacked import Input
-from calkit.sparse import Csr
+from calkit.ops.csr import Csr
 
 
 def centred_logits(context: Context) -> Tensor:

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from calkit.batch import Batch
-from calkit.context import Context
+from calkit.nn.batch import Batch
+from calkit.nn.context import Context
 from calkit.nn.inputs import centred_logits
-from calkit.sparse import Csr
+from calkit.ops.csr import Csr
 
 
 class PyGExpert(Module):

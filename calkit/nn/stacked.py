@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList, Parameter
 
-from calkit.context import Context
 from calkit.errors import InputError
+from calkit.nn.context import Context
 from calkit.ops import Term
-from calkit.sparse import Csr
+from calkit.ops.csr import Csr
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from calkit.errors import InputError
 from calkit.ops.arguments import expect
 from calkit.ops.backend import extension, launch, runs_natively
 from calkit.ops.buffers import empty, with_contiguous_rows
-from calkit.replay import each_pass
+from calkit.ops.replay import each_pass
 
 _LOW_BITS = 2**32 - 1
 _TWIN_CHUNK = 1 << 20

@@ -12,9 +12,9 @@ from calkit.ops.activation import Activation, activate
 from calkit.ops.arguments import expect, expect_sparse
 from calkit.ops.backend import extension, launch, runs_natively
 from calkit.ops.buffers import empty, with_contiguous_rows
+from calkit.ops.csr import Csr
 from calkit.ops.products import linear, propagate
 from calkit.ops.sparse_product import native_handle
-from calkit.sparse import Csr
 
 _FEW_GATHERS = 1 << 16  # they cost less than a dozen calls do
 

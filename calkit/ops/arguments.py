@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from calkit.errors import InputError
-from calkit.sparse import Csr
+from calkit.ops.csr import Csr
 
 
 def expect(

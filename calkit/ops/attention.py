@@ -13,9 +13,9 @@ from calkit.ops.activation import Activation
 from calkit.ops.arguments import expect, expect_sparse
 from calkit.ops.backend import extension, launch, runs_natively
 from calkit.ops.buffers import empty, with_contiguous_rows
+from calkit.ops.csr import Csr
 from calkit.ops.segments import segment_reduce
 from calkit.ops.sparse_product import native_handle
-from calkit.sparse import Csr
 
 SLOPE = 0.2
 _TWIN_FLOATS = 1 << 21

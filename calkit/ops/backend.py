@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from calkit.errors import InputError, suggest
-from calkit.replay import each_pass
+from calkit.ops.replay import each_pass
 
 BACKENDS = ("auto", "native", "portable")
 _chosen: ContextVar[str | None] = ContextVar("backend", default=None)

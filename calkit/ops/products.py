@@ -13,8 +13,8 @@ from calkit.ops import dense_gpu
 from calkit.ops.arguments import expect, expect_sparse
 from calkit.ops.backend import extension, launch, runs_natively
 from calkit.ops.buffers import empty, with_contiguous_rows
+from calkit.ops.csr import Csr
 from calkit.ops.sparse_product import Segments, multiply, portable_multiply
-from calkit.sparse import Csr
 
 
 class Term(NamedTuple):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from calkit.ops.backend import extension, launch
+from calkit.ops.csr import Csr
+from calkit.ops.replay import each_pass
 from calkit.ops.segments import segment_reduce
-from calkit.replay import each_pass
-from calkit.sparse import Csr
 
 # (first column read, first column written, width)
 Segments = Sequence[tuple[int, int, int]]

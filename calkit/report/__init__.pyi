@@ -1,3 +1,4 @@
+from .calibration_plots import diagnostics as diagnostics
 from .calibration_plots import plot_degree as plot_degree
 from .calibration_plots import plot_reliability as plot_reliability
 from .calibration_plots import reliability_diagram as reliability_diagram
@@ -5,7 +6,6 @@ from .expert_plots import plot_expert_graph as plot_expert_graph
 from .expert_plots import plot_expert_selection as plot_expert_selection
 from .expert_plots import plot_gate_weights as plot_gate_weights
 from .export import write_report as write_report
-from .plot_data import diagnostics as diagnostics
 from .summary import summarize as summarize
 from .sweep_plots import plot_costs as plot_costs
 from .sweep_plots import plot_learning_curves as plot_learning_curves

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from calkit.metrics.diagnostics import diagnostics
 from calkit.report.canvas import FAINT, GREY, Runs, colour, legend, panels, runs_with, styles, title
 
 _DIAGNOSTICS = "the result of calkit.report.diagnostics"
@@ -16,7 +17,6 @@ _FEW = 20
 
 def reliability_diagram(probs: Any, labels: Any, nodes: Any = None, *, multilabel: bool = False) -> Figure:
     """Accuracy against confidence in 15 equal-width bins, for the rows `nodes` of `probs`."""
-    from calkit.report.plot_data import diagnostics
 
     return plot_reliability({"": diagnostics(probs, labels, nodes, multilabel=multilabel)})
 

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from calkit.atomic import atomic_path
 from calkit.report.page import render_page
 from calkit.report.summary import failure_lines, settings_of, summarize
 from calkit.report.tables import LEGEND, WINNER_RULE, Cell, Table, all_tables
+from calkit.utils.files import atomic_path
 
 _LATEX = str.maketrans(
     {symbol: f"\\{symbol}" for symbol in "&%$#_{}"}

@@ -10,14 +10,13 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.functional import cross_entropy
 
-from calkit.base import Calibrator
-from calkit.context import Shapes
+from calkit.calibration.calibrator import Calibrator
+from calkit.calibration.file_format import load_calibrator
+from calkit.calibration.iterative import IterativeCalibrator
+from calkit.calibration.problem import Problem, problems_of
 from calkit.errors import InputError
-from calkit.isolation import seeded
-from calkit.iterative import IterativeCalibrator
-from calkit.problem import Problem, problems_of
-from calkit.replay import is_replayable
-from calkit.saving import load_calibrator
+from calkit.nn.context import Shapes
+from calkit.ops.replay import is_replayable
 from calkit.testing import samples
 from calkit.testing.probes import (
     require,
@@ -29,6 +28,7 @@ from calkit.testing.probes import (
 )
 from calkit.testing.rules import CPU, Rules, Subject
 from calkit.testing.samples import CLASSES, NODES, TEST, Sample, ordinary
+from calkit.utils.torch_state import seeded
 
 RULES = Rules()
 # Loading builds with the seed 0, so fitting with it would hide random weights that were never saved.

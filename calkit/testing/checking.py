@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from calkit.discovery import plugin_of
-from calkit.hooks import Factory
-from calkit.options import unwrapped
 from calkit.registry import Registry
+from calkit.registry.discovery import plugin_of
+from calkit.registry.kinds import Factory
+from calkit.registry.options import unwrapped
 from calkit.testing import calibrator_rules, loss_rules, mixture_rules
 from calkit.testing.rules import ConformanceError, Subject, failures_of
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from calkit.replay import is_replayable
+from calkit.ops.replay import is_replayable
 from calkit.testing import samples
 from calkit.testing.probes import (
     gradients_of,

@@ -6,9 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from calkit.batch import Batch
-from calkit.isolation import seeded
-from calkit.replay import is_replayable
+from calkit.nn.batch import Batch
+from calkit.ops.replay import is_replayable
 from calkit.testing import samples
 from calkit.testing.parts import Part, part_of
 from calkit.testing.probes import (
@@ -22,6 +21,7 @@ from calkit.testing.probes import (
 )
 from calkit.testing.rules import CPU, Rules, Subject
 from calkit.testing.samples import CLASSES, NODES, Sample, ordinary
+from calkit.utils.torch_state import seeded
 
 RULES = Rules()
 ROWS, OTHER_ROWS = torch.arange(60, NODES, 9), torch.arange(61, NODES, 14)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from calkit.batch import Batch
-from calkit.context import Shapes
 from calkit.errors import PluginError
-from calkit.mixture import Mixture, count_of
+from calkit.nn.batch import Batch
+from calkit.nn.context import Shapes
+from calkit.nn.mixture import Mixture, count_of
 from calkit.ops.aggregation import expert_shares
 from calkit.testing.probes import shaken
 from calkit.testing.rules import Subject

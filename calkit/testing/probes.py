@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from calkit.fitting import Schedule, descend
-from calkit.isolation import seeded
+from calkit.nn.training import Schedule, descend
 from calkit.testing.rules import CPU, Broken
+from calkit.utils.torch_state import seeded
 
 
 def require(holds: Any, problem: str) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from calkit.blame import describe_error
-from calkit.entries import Entry
 from calkit.errors import CalibrationWarning
-from calkit.isolation import seeded
 from calkit.registry import Registry
+from calkit.registry.entries import Entry
+from calkit.registry.plugin_errors import describe_error
+from calkit.utils.torch_state import seeded
 
 CPU = torch.device("cpu")
 

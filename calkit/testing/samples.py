@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from calkit.context import Context
 from calkit.errors import InputError
 from calkit.graph import Graph
-from calkit.isolation import seeded
+from calkit.nn.context import Context
 from calkit.testing.probes import require, require_close, trying
 from calkit.testing.rules import CPU, Rules, Subject
+from calkit.utils.torch_state import seeded
 
 NODES, CLASSES, FEATURES = 360, 5, 7
 TRAIN, CALIBRATION, TEST = slice(0, 60), slice(60, 240), slice(240, NODES)

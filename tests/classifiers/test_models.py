@@ -6,10 +6,10 @@ from torch.nn.functional import elu, layer_norm, leaky_relu
 from twins import DEVICES, assert_alike
 
 import calkit
-from calkit.batch import Batch
 from calkit.classifiers.first_layer import FirstLayer
 from calkit.classifiers.models import MODELS, context_of
 from calkit.classifiers.settings import Settings
+from calkit.nn.batch import Batch
 
 N = 40
 

@@ -104,7 +104,7 @@ def test_bad_input_is_named(toy, changes, message):
 
 
 def test_a_job_too_large_for_the_memory_is_refused(toy, monkeypatch):
-    monkeypatch.setattr("calkit.memory.available_bytes", lambda _: 10**8)
+    monkeypatch.setattr("calkit.utils.memory.available_bytes", lambda _: 10**8)
     with pytest.raises(calkit.InputError, match=r"Training a GCN needs about 0\.8 GB"):
         fit(toy, graph=calkit.Graph(toy.edge_index, 1000), classes=100_000)
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import calkit
 from calkit.experiment import Config, read_config
 from calkit.experiment.plan import check_names
-from calkit.options import parse_spec
+from calkit.registry.options import parse_spec
 
 SHIPPED = Path(__file__).parents[2] / "configs"
 

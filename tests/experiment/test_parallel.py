@@ -57,7 +57,7 @@ def test_a_cluster_gets_the_edited_plugin(run_toy, write_plugin, cluster):
 
 
 def test_workers_with_another_calkit_are_refused(run_toy, cluster, monkeypatch):
-    monkeypatch.setattr("calkit.experiment.cluster.code_digest", lambda: "another")
+    monkeypatch.setattr("calkit.experiment.dask.code_digest", lambda: "another")
     result = run_toy("--scheduler", cluster)
     assert result.status == 2 and "same version" in result.err
 

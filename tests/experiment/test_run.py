@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from sklearn.metrics import log_loss
 
 import calkit
-from calkit.catalog import REGISTERED
 from calkit.experiment import Config, run_experiment
+from calkit.registry.catalog import REGISTERED
 
 GETS = "gets:max_epochs=3"
 

@@ -11,7 +11,7 @@ import torch
 
 import calkit
 from calkit.experiment import Config, run_experiment
-from calkit_plugins.gets import GETS
+from calkit_plugins.gets.gets import GETS
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "plugins"
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import calkit
-from calkit.options import options_of, parse_spec, validated
+from calkit.registry.options import options_of, parse_spec, validated
 
 
 class Colour(enum.StrEnum):

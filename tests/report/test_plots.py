@@ -13,7 +13,8 @@ from sklearn.calibration import calibration_curve
 
 import calkit
 from calkit import report
-from calkit.report import page, plot_data
+from calkit.metrics.diagnostics import DRAWN_EDGES, DRAWN_NODES
+from calkit.report import page
 
 
 def points(axes):
@@ -55,8 +56,8 @@ def test_the_drawing_of_any_graph_is_small_and_has_only_its_edges(n, edges):
     details = {"expert_indices": torch.arange(n)[:, None], "expert_weights": torch.ones(n, 1)}
     found = report.diagnostics(np.ones(n), np.ones(n), None, graph, details=details, expert_names=["e"] * n)
     nodes, ends = np.array(found["experts"]["graph"]["expert"]), found["experts"]["graph"]["edges"]
-    assert 0 < len(nodes) <= plot_data.DRAWN_NODES
-    assert len(ends[0]) <= plot_data.DRAWN_EDGES
+    assert 0 < len(nodes) <= DRAWN_NODES
+    assert len(ends[0]) <= DRAWN_EDGES
     among = graph.adjacency.to_scipy()[nodes][:, nodes].toarray()
     assert set(zip(*ends, strict=True)) == set(zip(*np.tril(among, -1).nonzero(), strict=True))
 

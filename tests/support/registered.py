@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from calkit.api import default_registry
-from calkit.catalog import REGISTERED
+from calkit.registry.catalog import REGISTERED
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,1 @@
+"""What every calibrator shares: fitting, predicting, saving and loading."""

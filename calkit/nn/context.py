@@ -1,0 +1,82 @@
+"""What a calibrator may know: the sizes that shape its weights, and the data that it is applied to."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from calkit.errors import InputError
+from calkit.graph import Graph
+from calkit.utils.caching import Caching
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """`features` is 0 on a graph without any. `outputs` is how many numbers an expert gives for each node.
+
+    `max_degree` is the largest in-degree plus out-degree of the graph that is fitted, and 0 if there is none.
+    """
+
+    classes: int
+    features: int = 0
+    outputs: int = 1
+    max_degree: int = 0
+
+    @classmethod
+    def of(cls, graph: Graph | None, classes: int) -> "Shapes":
+        if graph is None:
+            return cls(classes)
+        return cls(classes, graph.num_features, max_degree=int((graph.in_degree + graph.out_degree).max()))
+
+
+class Context(Caching):
+    """The graph, the [N, K] float32 logits, and the nodes whose labels are known. Never change them.
+
+    `context.cached(function)` computes an input once. `graph`, `train` and `known` are noted in `reads` when
+    they are used, so that a calibrator asks its user for just what it needs; `missing` has the message for
+    each that is not at hand.
+    """
+
+    def __init__(
+        self,
+        graph: Graph | None,
+        logits: Tensor,
+        train: Tensor | None = None,
+        known: Tensor | None = None,
+        missing: Mapping[str, str] = {},
+    ) -> None:
+        self.logits, self.has_graph = logits, graph is not None
+        self.reads: set[str] = set()
+        self._given = {"graph": graph, "train": train, "known": known}
+        self._missing = {"graph": "This calibrator needs a graph, but it was given None.", **missing}
+
+    def _read(self, name: str, default: Callable[[], Any] | None = None) -> Any:
+        self.reads.add(name)
+        if self._given[name] is None:
+            if default is None or name in self._missing:
+                raise InputError(self._missing[name])
+            self._given[name] = default()
+        return self._given[name]
+
+    def adapt(self, module: Module) -> None:
+        """Lets each part of `module` that has `adapt(context)` take its statistics from this data."""
+        for part in module.modules():
+            if adapt := getattr(part, "adapt", None):
+                adapt(self)
+
+    @property
+    def graph(self) -> Graph:
+        return self._read("graph")
+
+    @property
+    def train(self) -> Tensor:
+        """The sorted indices of the classifier's training nodes; empty if the user named none."""
+        return self._read("train", lambda: self.logits.new_empty(0, dtype=torch.int64))
+
+    @property
+    def known(self) -> Tensor:
+        """[N] labels, -1 where unknown. In `fit` these include the rows being fitted: hide each one's own."""
+        return self._read("known", lambda: torch.full((len(self.logits),), -1, device=self.logits.device))

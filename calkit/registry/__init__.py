@@ -1,0 +1,5 @@
+"""Finds plugins, and makes their things by name."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,111 @@
+"""Correct and Smooth (Huang et al., ICLR 2021), followed by temperature scaling."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+import calkit
+from calkit import Batch, Context, Csr, Problem, Rate, Shapes
+from calkit_plugins.evidence.stacking import Group, blend, floored, stack
+from calkit_plugins.sources.known_labels import FOLDS, Scene
+
+
+@dataclass(frozen=True)
+class Propagation:
+    steps: int
+    correction: float
+    smoothing: float
+
+    def spread(self, matrix: Csr, start: Tensor, alpha: float, lowest: float) -> Tensor:
+        values, restart = start, (1 - alpha) * start
+        for _ in range(self.steps):
+            values = torch.add(restart, matrix @ values, alpha=alpha).clamp_(lowest, 1)
+        return values
+
+    def __call__(self, matrix: Csr, probs: Tensor, known: Tensor) -> Tensor:
+        """Spreads the errors at known nodes and adds them, at their usual size; then spreads the labels."""
+        seen, labels = (known >= 0)[:, None], one_hot(known.clamp(min=0), probs.shape[1]).float()
+        errors = (labels - probs) * seen
+        spread = self.spread(matrix, errors, self.correction, -1)
+        scale = errors.abs().sum() / seen.sum().clamp(min=1) / spread.abs().sum(1, keepdim=True)
+        corrected = probs + torch.where(scale <= 1000, scale, 1) * spread
+        return self.spread(matrix, torch.where(seen, labels, corrected), self.smoothing, 0)
+
+    def log_probs(self, batch: Batch, probs: Tensor) -> Tensor:
+        """Unknown rows hear all labels. Known rows hear those of the other folds, and so never their own."""
+        known, scores = batch.context.known, torch.empty_like(batch.logits)
+        fold = torch.where(known >= 0, Scene(batch).folds, FOLDS)
+        for part in batch.take(fold).unique():
+            heard = self(batch.graph.normalized, probs, known.masked_fill(fold == part, -1))
+            scores = torch.where(batch.take(fold == part)[:, None], batch.take(heard), scores)
+        return (scores + 1e-6).log().log_softmax(1)
+
+
+class Smoothed(torch.nn.Module):
+    """Under a paper preset ln g / T, for the smoothed probabilities g.
+
+    Otherwise g is made from temperature scaling's p, and the two are weighed: a ln p + b ln g.
+    """
+
+    temperature: Tensor
+    weight: Tensor
+    trust: Tensor
+
+    def __init__(self, propagation: Propagation, released: bool) -> None:
+        super().__init__()
+        self.propagation, self.released = propagation, released
+        self.register_buffer("temperature", torch.ones(()))
+        self.register_buffer("weight", torch.zeros(2))
+        self.register_buffer("trust", torch.zeros(()))
+
+    def columns(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        log_probs = (batch.context.logits / (1 if self.released else self.temperature)).log_softmax(1)
+        return batch.take(log_probs), self.propagation.log_probs(batch, log_probs.exp())
+
+    def forward(self, batch: Batch) -> Tensor:
+        own, smoothed = self.columns(batch)
+        if self.released:
+            return smoothed / self.temperature
+        return blend(own + self.weight[0] * floored(own) + self.weight[1] * smoothed, own, self.trust)
+
+
+class CorrectAndSmooth(calkit.Calibrator):
+    """Spreads errors and known labels over the graph, then scales the result. It may change predictions.
+
+    `correction` and `smoothing` are the shares that each step of the two phases takes from the neighbours.
+    """
+
+    steps: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 20
+    correction: Rate = 0.8
+    smoothing: Rate = 0.8
+
+    needs_graph: ClassVar[bool] = True
+    reads_features: ClassVar[bool] = False
+    presets: ClassVar = calkit.paper_presets(steps=50)
+
+    def build(self, shapes: Shapes) -> torch.nn.Module:
+        return Smoothed(Propagation(self.steps, self.correction, self.smoothing), self.released)
+
+    def memory_needed(self, shapes: Shapes, context: Context) -> float:
+        return 12 * super().memory_needed(shapes, context)
+
+    def solve(self, module: Smoothed, problem: Problem) -> None:
+        batch, labels = problem.batch(problem.calibration), problem.labels[problem.calibration]
+        if self.released:
+            rows = torch.arange(len(labels), device=labels.device)
+            problem = Problem(Context(None, module.columns(batch)[1]), rows, rows[:0], labels)
+        module.temperature.copy_(self.delegate("ts", problem).temperature.detach())
+        if not self.released:
+            own, smoothed = module.columns(batch)
+            (weight,), trust = stack(own, [Group([floored(own), smoothed], spread=0.5)], labels)
+            module.weight.copy_(weight)
+            module.trust.copy_(trust)
+
+
+@calkit.hookimpl
+def calkit_calibrators() -> dict[str, Any]:
+    return {"correct_smooth": CorrectAndSmooth}

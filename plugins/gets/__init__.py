@@ -1,0 +1,1 @@
+"""GETS, with its experts and gates."""

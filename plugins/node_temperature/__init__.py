@@ -1,0 +1,1 @@
+"""Published calibrators that give each node a temperature of its own."""

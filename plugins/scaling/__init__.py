@@ -1,0 +1,1 @@
+"""Calibrators that read only the logits."""

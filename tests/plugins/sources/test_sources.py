@@ -1,0 +1,125 @@
+"""Each source of evidence against its definition, and its blindness to a node's own label."""
+
+import networkx
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.linear_model import Ridge
+from sklearn.naive_bayes import MultinomialNB
+
+import calkit
+from calkit import Batch, Context
+from calkit_plugins.sources import embedding, lookalikes
+from calkit_plugins.sources.catalog import SOURCES
+from calkit_plugins.sources.known_labels import Scene
+
+NODES, CLASSES = 60, 3
+
+
+def small_context(seed, *, sparse=True, undirected=True, self_loops=True):
+    generator = torch.Generator().manual_seed(seed)
+    features = torch.rand(NODES, 70, generator=generator)
+    features = features * (features > 0.8) if sparse else features
+    edges = torch.randint(NODES, (2, 120), generator=generator)
+    graph = calkit.Graph(edges, NODES, features, undirected=undirected, self_loops=self_loops)
+    known = torch.randint(-1, CLASSES, (NODES,), generator=generator)
+    return Context(graph, torch.randn(NODES, CLASSES, generator=generator), known=known)
+
+
+def columns(name, context, known=None, rows=None):
+    context = Context(context.graph, context.logits, known=context.known if known is None else known)
+    return torch.stack(list(SOURCES[name].columns(Scene(Batch(context, rows)))), dim=1)
+
+
+def hidden(known, node):
+    return known.index_fill(0, torch.tensor(node), -1)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_label_changes_no_evidence_of_its_own_node(name):
+    for seed, flag in enumerate([True, False]):
+        context = small_context(seed, sparse=flag, undirected=flag, self_loops=flag)
+        before, others_moved = columns(name, context), False
+        assert before.shape == (NODES, SOURCES[name].count, CLASSES)
+        for node in range(8):
+            for label in (-1, (int(context.known[node]) + 1) % CLASSES):
+                after = columns(name, context, context.known.index_fill(0, torch.tensor(node), label))
+                torch.testing.assert_close(after[node], before[node], rtol=0, atol=1e-4)
+                others_moved |= not torch.allclose(after, before, atol=1e-3)
+        assert others_moved == (name != "predictions" and (flag or name != "words"))
+
+
+@given(st.integers(0, 10**6), st.booleans(), st.booleans(), st.integers(0, NODES - 1))
+def test_no_walk_carries_a_label_back(seed, undirected, self_loops, node):
+    context = small_context(seed, undirected=undirected, self_loops=self_loops)
+    for name in ("neighbours", "two_hops", "diffusion", "compatibility"):
+        without = columns(name, context, hidden(context.known, node))
+        torch.testing.assert_close(columns(name, context)[node], without[node], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_some_rows_get_what_they_get_among_all(name):
+    context, rows = small_context(0), torch.arange(0, NODES, 7)
+    torch.testing.assert_close(columns(name, context, rows=rows), columns(name, context)[rows])
+
+
+def test_counts_and_walks_follow_the_edges_both_ways():
+    context = small_context(1, undirected=False)
+    graph = networkx.Graph(context.graph.edge_index.T.tolist())
+    graph.remove_edges_from(list(networkx.selfloop_edges(graph)))
+    counts, walks = torch.zeros(2, NODES, CLASSES + 1)  # unknown labels go to the last column
+    for node in graph:
+        for near in graph[node]:
+            counts[node, context.known[near]] += 1
+            for far in set(graph[near]) - {node}:
+                walks[node, context.known[far]] += 1 / (len(graph[node]) * len(graph[near]))
+    counts, walks = counts[:, :-1], walks[:, :-1]
+    torch.testing.assert_close(columns("neighbours", context)[:, 0], counts.log1p())
+    shares = walks / (walks.sum(1, keepdim=True) + 0.02)
+    torch.testing.assert_close(columns("two_hops", context)[:, 0], (shares + 0.02).log(), rtol=0, atol=1e-4)
+
+
+def test_ridge_is_a_regression_refitted_without_the_row(monkeypatch):
+    monkeypatch.setattr(lookalikes, "CHUNK", 16)
+    context = small_context(2, sparse=False)
+    features = context.graph.features[:, :9]
+    ours = lookalikes.ridge(Scene(Batch(context)), features.__getitem__, 0.5)
+    design = torch.cat([features, torch.ones(NODES, 1)], dim=1)
+    for node in range(10):
+        others = hidden(context.known, node) >= 0
+        model = Ridge(0.5, fit_intercept=False).fit(design[others], torch.eye(CLASSES)[context.known[others]])
+        fit = torch.tensor(model.predict(design[[node]])[0]).float()
+        expected = (torch.nn.functional.softplus(fit, beta=20) + 0.02).log()
+        torch.testing.assert_close(ours[node], expected, rtol=0, atol=1e-3)
+
+
+def test_words_is_naive_bayes_refitted_without_the_row():
+    context = small_context(3)
+    counts, ours = embedding.balanced(context.graph).to_dense(), columns("words", context)
+    for node in range(10):
+        others = hidden(context.known, node) >= 0
+        model = MultinomialNB(alpha=counts[counts > 0].mean().item() / 2, fit_prior=False)
+        expected = model.fit(counts[others], context.known[others]).predict_log_proba(counts[[node]])[0]
+        torch.testing.assert_close(ours[node, 0], torch.tensor(expected).float(), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+@pytest.mark.parametrize("name", ["linear", "words", "lookalikes"])
+def test_the_units_of_features_do_not_matter(name, sparse):
+    context = small_context(4, sparse=sparse)
+    features = context.graph.features.to_dense() * torch.logspace(-6, 6, 70)
+    rescaled = Context(context.graph.with_features(features), context.logits, known=context.known)
+    torch.testing.assert_close(columns(name, rescaled), columns(name, context), rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_an_expert_input_holds_no_calibration_label(name, toy):
+    def values(labels):
+        return SOURCES[name].for_experts(Context(toy.graph, toy.logits, toy.train, labels))
+
+    assert values(toy.labels).equal(values(toy.labels.index_fill(0, toy.calibration, 0)))
+    model = calkit.calibrator(f"gets:inputs=[{name},logits+{name}],max_epochs=3")
+    model.fit(toy.graph, toy.logits, toy.labels, calibration=toy.calibration, train=toy.train)
+    assert model.expert_names == [name, f"logits+{name}"]
+    assert model.predict_proba(toy.graph, toy.logits).argmax(1).equal(toy.logits.argmax(1))
