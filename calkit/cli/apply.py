@@ -1,8 +1,5 @@
 """`calkit apply`: calibrated predictions from a saved calibrator."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,18 +24,6 @@ Suspects = Annotated[
 ]
 
 
-@contextmanager
-def _garbage_collector_paused() -> Iterator[None]:
-    """It would search the libraries again and again while they load, and one pass leaves little to find."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-@_garbage_collector_paused()
 def apply(
     model: Model,
     *,
