@@ -11,9 +11,9 @@ from . import testing as testing
 from .api import calibrator as calibrator
 from .api import load as load
 from .api import loss as loss
-from .api import register as register
 from .calibration.calibrator import Calibrator as Calibrator
 from .calibration.iterative import IterativeCalibrator as IterativeCalibrator
+from .calibration.node_temperature import NodeTemperature as NodeTemperature
 from .calibration.prediction import Prediction as Prediction
 from .calibration.problem import Problem as Problem
 from .calibration.pyg_model import CalibratedModel as CalibratedModel
@@ -36,10 +36,14 @@ from .ops.backend import use_backend as use_backend
 from .ops.csr import Csr as Csr
 from .ops.replay import each_pass as each_pass
 from .paper import PAPER_DATASETS as PAPER_DATASETS
+from .paper import is_released as is_released
 from .paper import paper_presets as paper_presets
 from .registry import Registry as Registry
 from .registry.kinds import hookimpl as hookimpl
 from .registry.options import Count as Count
+from .registry.options import Depth as Depth
 from .registry.options import NonNegative as NonNegative
 from .registry.options import Positive as Positive
 from .registry.options import Rate as Rate
+from .registry.options import Width as Width
+from .registry.registry import register as register

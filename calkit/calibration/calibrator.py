@@ -1,39 +1,103 @@
-"""The side of a calibrator that its user sees: fit, predict and save."""
+"""The base class of calibrators: what an author defines, then what a user calls."""
 
 import dataclasses
 import os
-from typing import Any, Self
+import warnings
+from functools import cached_property
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
-from torch.nn import ModuleList
+from torch.nn import Module
 
-from calkit.calibration.method import Method
+from calkit.calibration.file_format import write_file
 from calkit.calibration.prediction import Prediction
 from calkit.calibration.problem import Problem, problems_of
-from calkit.calibration.state import Fitted, checked_graph, require_features
-from calkit.errors import InputError
+from calkit.calibration.state import Fitted, checked_graph
+from calkit.errors import CalibrationWarning, InputError
 from calkit.graph import Graph
-from calkit.nn.context import Shapes
+from calkit.nn.context import Context, Shapes
+from calkit.paper import is_released
+from calkit.registry import Registry, default_registry
+from calkit.registry.configurable import Configurable
+from calkit.registry.options import Seed
+from calkit.task import Task
 from calkit.utils import checks
 from calkit.utils.memory import require_memory
 from calkit.utils.torch_state import seeded
 
 
-class Calibrator(Method):
+class Calibrator(Configurable):
     """Make one with `calkit.calibrator(name)`. A method subclasses this, and adds `build` and `solve`."""
+
+    seed: Seed = 0
+    preset: str | None = None
+
+    plugin_kind: ClassVar[str] = "calibrator"
+    needs_graph: ClassVar[bool] = False
+    # Whether a graph that it is applied to must have as many features as the fitted one.
+    reads_features: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self.metadata: dict[str, Any] = {}  # anything that JSON can hold; it is saved too
         self.state: Fitted | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """The registry is unpickled first, because it loads the plugin files that the classes may be in."""
-        return _blank, (vars(self).get("registry"), type(self)), vars(self)
+    # What an author defines or uses
 
-    def require_task(self, task: str) -> None:
-        if task not in self.tasks:
+    def build(self, shapes: Shapes) -> Module:
+        """A module that maps a `Batch` to calibrated logits, with all its state in parameters and buffers."""
+        raise NotImplementedError(f"{self.name} must define build(shapes).")
+
+    def solve(self, module: Any, problem: Problem) -> None:
+        """Fits `module` in place."""
+        raise NotImplementedError(f"{self.name} must define solve(module, problem).")
+
+    def memory_needed(self, shapes: Shapes, context: Context) -> float:
+        """About how many bytes fitting or applying takes, beyond its inputs."""
+        return float(context.logits.nbytes)
+
+    @property
+    def keeps_predictions(self) -> bool:
+        """Whether it promises that no prediction changes."""
+        return False
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return ("node",) if self.needs_graph else ("node", "graph", "multilabel")
+
+    @cached_property
+    def registry(self) -> Registry:
+        """The one that made this calibrator."""
+        return default_registry()
+
+    @property
+    def released(self) -> bool:
+        """Whether its preset asks for the behaviour of the authors' released code."""
+        return is_released(self.preset)
+
+    def delegate(self, spec: str, problem: Problem) -> Any:
+        """The module of another registered calibrator, fitted to the same problem."""
+        other, context = self.registry.calibrator(spec), problem.context
+        shapes = Shapes.of(context.graph if other.needs_graph else None, context.logits.shape[1])
+        return other._solved(shapes, dataclasses.replace(problem, history={}))
+
+    def _solved(self, shapes: Shapes, problem: Problem) -> Module:
+        module = self.build(shapes)
+        if not problem.labels.is_cpu:
+            module.to(problem.labels.device)
+        if len(problem.calibration):
+            problem.context.adapt(module)
+            self.solve(module, problem)
+        else:
+            message = "A label is missing for every calibration item, so it is not calibrated."
+            warnings.warn(message, CalibrationWarning, stacklevel=4)
+        return module.eval()
+
+    # What a user calls
+
+    def require_task(self, task: Task) -> None:
+        if task.name not in self.tasks:
             raise InputError(
-                f"{self.name} cannot calibrate a {task} task; it serves: {', '.join(self.tasks)}."
+                f"{self.name} cannot calibrate a {task.name} task; it serves: {', '.join(self.tasks)}."
             )
 
     def fit(
@@ -48,32 +112,30 @@ class Calibrator(Method):
         multilabel: bool = False,
     ) -> Self:
         """Fits on the `calibration` nodes. `train` are the classifier's own; both are masks or indices."""
+        task = Task.of(multilabel)
         if multilabel:
-            self.require_task("multilabel")
+            self.require_task(task)
         if graph is None and self.needs_graph:
             raise InputError(f"{self.name} needs a graph, but it was given None.")
-        scores = checks.as_scores(logits, probs, multilabel=multilabel)
+        scores = task.read_scores(logits, probs)
         with seeded(self.seed, scores.device):
             # A graph keeps products of a tensor while that object lives, and the caller's may be refilled.
             scores = checks.as_tensor(scores, "logits").float().detach()
             graph = checked_graph(graph, scores)
-            problems = problems_of(graph, scores, labels, calibration, train, multilabel)
-            self.state = self._fitted(graph, problems, multilabel)
+            problems = problems_of(task, graph, scores, labels, calibration, train)
+            self.state = self._fitted(task, graph, Shapes.of(graph, scores.shape[1]), problems)
         return self
 
-    def _fitted(self, graph: Graph | None, problems: list[Problem], multilabel: bool) -> Fitted:
+    def _fitted(self, task: Task, graph: Graph | None, shapes: Shapes, problems: list[Problem]) -> Fitted:
         first = problems[0]
-        shapes = Shapes.of(graph, first.context.logits.shape[1])
-        require_memory(self.memory_needed(shapes, first.context), first.labels.device, f"Fitting {self.name}")
-        modules = [self._solved(shapes, problem) for problem in problems]
-        reads = first.context.reads
+        part = dataclasses.replace(shapes, classes=first.context.logits.shape[1])
+        require_memory(self.memory_needed(part, first.context), first.labels.device, f"Fitting {self.name}")
+        modules = [self._solved(part, problem) for problem in problems]
         epochs = max(len(problem.history.get("stopping", ())) for problem in problems)
-        if multilabel:
-            return Fitted(
-                ModuleList(modules), dataclasses.replace(shapes, classes=len(modules)), True, reads, epochs
-            )
-        state = Fitted(modules[0], shapes, False, reads, epochs, first.history)
-        state.remember(graph, first.train, first.labels)
+        state = Fitted(self.name, task, modules, shapes, first.context.reads, epochs)
+        if not task.multilabel:
+            state.history = first.history
+            state.remember(graph, first.train, first.labels)
         return state
 
     def predict(
@@ -90,32 +152,19 @@ class Calibrator(Method):
         `train` and `known` (labels, -1 where unknown) are for calibrators that read them. On the graph that
         was fitted, both are remembered.
         """
-        state, scores = self.fitted, checks.as_scores(logits, probs, multilabel=self.multilabel)
-        if isinstance(graph, Graph) and "graph" in state.reads and self.reads_features:
-            require_features(self.name, state.shapes, graph)
-        return Prediction(scores, state.apply(self.name, graph, scores, train, known), self.multilabel)
+        state = self.fitted
+        scores = state.task.read_scores(logits, probs)
+        if self.reads_features:
+            state.require_features(graph)
+        return Prediction(state.task, scores, state.apply(graph, scores, train, known, self.memory_needed))
 
-    def predict_proba(
-        self,
-        graph: Graph | None,
-        logits: Any = None,
-        *,
-        probs: Any = None,
-        train: Any = None,
-        known: Any = None,
-    ) -> Tensor:
+    def predict_proba(self, graph: Graph | None, logits: Any = None, **arguments: Any) -> Tensor:
         """[N, K] calibrated probabilities: `predict(...).probs`."""
-        return self.predict(graph, logits, probs=probs, train=train, known=known).probs
+        return self.predict(graph, logits, **arguments).probs
 
     def save(self, path: str | os.PathLike[str], *, embed_labels: bool = False) -> None:
         """Writes one safetensors file, whole or not at all. It holds no labels unless `embed_labels`."""
-        from calkit.calibration.file_format import save_calibrator
-
-        save_calibrator(self, path, embed_labels)
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        write_file(path, *self.fitted.stored(self, self.metadata, embed_labels))
 
     @property
     def fitted(self) -> Fitted:
@@ -125,6 +174,7 @@ class Calibrator(Method):
 
     @property
     def module(self) -> Any:
+        """What `build` made; for a multi-label task, a list with one for each label."""
         return self.fitted.module
 
     @property
@@ -133,7 +183,7 @@ class Calibrator(Method):
 
     @property
     def multilabel(self) -> bool:
-        return self.fitted.multilabel
+        return self.fitted.task.multilabel
 
     @property
     def epochs(self) -> int:
@@ -147,7 +197,3 @@ class Calibrator(Method):
     @property
     def expert_names(self) -> list[str]:
         return [name for part in self.module.modules() for name in getattr(part, "expert_names", ())]
-
-
-def _blank(registry: Any, cls: type[Calibrator]) -> Calibrator:
-    return object.__new__(cls)

@@ -12,6 +12,7 @@ from calkit.nn.batch import Batch
 from calkit.nn.training import Schedule, descend
 from calkit.ops.replay import each_pass, is_replayable
 from calkit.registry.options import Count, NonNegative, Positive
+from calkit.task import Task
 
 
 class IterativeCalibrator(Calibrator):
@@ -41,7 +42,7 @@ class IterativeCalibrator(Calibrator):
         training, stopping = Batch.pair(problem.context, *self._split(problem))
         labels, held_out = training.take(problem.labels), stopping.take(problem.labels)
         classes = problem.context.logits.shape[1]
-        loss = self.registry.loss_for(self.loss, problem.labels[problem.calibration], classes)
+        loss = self.registry.loss_for(self.loss, Task(), problem.labels[problem.calibration], classes)
         tracked: dict[str, list[Tensor]] = defaultdict(list)
 
         def objective() -> Tensor:

@@ -5,28 +5,34 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from calkit.task import Task
+
+_ROUNDING = 1e-6  # relative: a few steps of float32
+
 
 class Prediction:
     """`details` has tensors with a row per node: the module's "logits", and whatever else it records."""
 
-    def __init__(self, uncalibrated: Tensor, details: dict[str, Tensor], multilabel: bool) -> None:
+    def __init__(self, task: Task, uncalibrated: Tensor, details: dict[str, Tensor]) -> None:
         # `uncalibrated` is the caller's, and may have changed by the time that a property is read.
-        self.details, self.multilabel = details, multilabel
+        self.task, self.details, self.multilabel = task, details, task.multilabel
         self._output = details["logits"].to(uncalibrated.dtype)
         # The classifier's own class for each node, or its 0 or 1 for each label.
-        self.answers = (uncalibrated > 0).long() if multilabel else _argmax(uncalibrated)
+        self.answers = task.answers(uncalibrated)
 
     @cached_property
     def logits(self) -> Tensor:
-        return self._output if self.multilabel else self._with_close_winners_kept(self._output)
+        return self._with_close_winners_kept(self._output)
 
     @cached_property
     def probs(self) -> Tensor:
         """None of them is 0."""
-        limits = torch.finfo(self._output.dtype)
-        if self.multilabel:
-            return self._output.sigmoid().clamp_(limits.tiny, 1 - limits.eps / 2)
-        return self._with_close_winners_kept(self._output.softmax(1).clamp_(min=limits.tiny))
+        return self._with_close_winners_kept(self.task.probs(self._output))
+
+    @cached_property
+    def changed(self) -> Tensor:
+        """Where the calibrated prediction is not the classifier's own answer."""
+        return self.task.answers(self.logits) != self.answers
 
     @cached_property
     def confidence(self) -> Tensor:
@@ -39,17 +45,14 @@ class Prediction:
 
     def _with_close_winners_kept(self, values: Tensor) -> Tensor:
         """Where rounding alone has cost the classifier's class its lead, gives the lead back."""
-        rows = (_argmax(values) != self.answers).nonzero()[:, 0]
+        if self.multilabel:
+            return values
+        rows = (self.task.answers(values) != self.answers).nonzero()[:, 0]
         if not len(rows):
             return values
         top, classes = values[rows].amax(1), self.answers[rows]
-        close = top - values[rows, classes] <= 1e-6 * top.abs()
+        close = top - values[rows, classes] <= _ROUNDING * top.abs()
         if not close.any():
             return values
         lead = top[close].nextafter(top.new_tensor(torch.inf))
         return values.index_put((rows[close], classes[close]), lead)
-
-
-def _argmax(values: Tensor) -> Tensor:
-    # NumPy's is vectorised, and torch's is not on a CPU.
-    return torch.from_numpy(values.numpy().argmax(1)) if values.is_cpu else values.argmax(1)

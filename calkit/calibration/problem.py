@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from calkit.calibration.state import two_classes
 from calkit.graph import Graph
 from calkit.nn.batch import Batch
 from calkit.nn.context import Context
+from calkit.task import Task
 from calkit.utils import checks
 
 
@@ -29,9 +29,14 @@ class Problem:
     def batch(self, rows: Tensor | None = None) -> Batch:
         return Batch(self.context, rows)
 
+    def with_logits(self, logits: Tensor) -> "Problem":
+        """The calibration rows alone, with these [rows, K] logits and no graph."""
+        rows = torch.arange(len(logits), device=logits.device)
+        return Problem(Context(None, logits), rows, rows[:0], self.labels[self.calibration])
+
 
 def problems_of(
-    graph: Graph | None, logits: Tensor, labels: Any, calibration: Any, train: Any, multilabel: bool
+    task: Task, graph: Graph | None, logits: Tensor, labels: Any, calibration: Any, train: Any
 ) -> list[Problem]:
     """The one problem of a multi-class task, or a two-class problem for each label."""
     (n, classes), device = logits.shape, logits.device
@@ -41,15 +46,12 @@ def problems_of(
     else:
         train = checks.as_nodes(train, n, "train", allow_empty=True).to(device)
         checks.require_disjoint(calibration=calibration, train=train)
-    known = torch.full((n, classes) if multilabel else (n,), -1, device=device)
-    for nodes in filter(len, (calibration, train)):
-        known.index_copy_(
-            0, nodes, checks.as_labels(labels, nodes, n, classes, multilabel=multilabel).to(device)
-        )
-    if not multilabel:
+    rows = torch.cat([calibration, train])
+    given = task.read_labels(labels, rows, n, classes).to(device)
+    known = given.new_full((n, *given.shape[1:]), checks.UNKNOWN).index_copy_(0, rows, given)
+    if not task.multilabel:
         return [Problem(Context(graph, logits, train, known), calibration, train, known)]
-    problems = []
-    for label, column in enumerate(known.T):
-        rows, taught = (nodes[column[nodes] >= 0] for nodes in (calibration, train))
-        problems.append(Problem(Context(graph, two_classes(logits, label)), rows, taught, column))
-    return problems
+    return [
+        Problem(Context(graph, part), calibration[y[calibration] >= 0], train[y[train] >= 0], y)
+        for part, y in zip(task.split_logits(logits), known.T, strict=True)
+    ]

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from calkit import api
 from calkit.calibration.calibrator import Calibrator
 from calkit.errors import InputError
 from calkit.graph import Graph
 from calkit.graph.convert import edge_index_of, is_pyg_data, pyg_edges
+from calkit.registry import default_registry
 
 
 class CalibratedModel(nn.Module):
@@ -67,7 +67,7 @@ def calibrate_model(
     if calibration is None:
         raise InputError("data has no val_mask. Pass calibration=, a mask or the indices of held-out nodes.")
     train = getattr(data, "train_mask", None) if train is None else train
-    calibrator = api.calibrator(calibrator) if isinstance(calibrator, str) else calibrator
+    calibrator = default_registry().calibrator(calibrator) if isinstance(calibrator, str) else calibrator
     args, kwargs = _arguments_from(data, model) if inputs is None else (inputs, {})
     output = _evaluated(model, args, kwargs)
     graph = _graph_among([*args, *kwargs.values()], len(output))

@@ -1,31 +1,37 @@
 """The state of a fitted calibrator, and its application to a graph."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, ModuleList
 
+from calkit.calibration.file_format import WEIGHTS, Sizes
 from calkit.errors import InputError, PluginError
 from calkit.graph import Graph
 from calkit.nn.batch import Batch
 from calkit.nn.context import Context, Shapes
+from calkit.registry.configurable import Configurable
+from calkit.task import Task
 from calkit.utils import checks
+from calkit.utils.memory import require_memory
 from calkit.utils.torch_state import plain_torch
 
 
 @dataclass
 class Fitted:
-    """With `multilabel`, `module` is a ModuleList with a two-class module for each label.
+    """`modules` has one module for each part of the task.
 
     `train` and `known` belong to the graph that has the given `fingerprint`, and are never used on another.
     Nor is `known` used with other features: samples on one mesh share their edges, but not their labels.
     """
 
-    module: Any
+    name: str
+    task: Task
+    modules: list[Module]
     shapes: Shapes
-    multilabel: bool
     reads: set[str]
     epochs: int = 0
     history: dict[str, Tensor] = field(default_factory=dict)
@@ -33,6 +39,10 @@ class Fitted:
     train: Tensor | None = None
     known: Tensor | None = None
     feature_fingerprint: str | None = None
+
+    @property
+    def module(self) -> Module:
+        return ModuleList(self.modules) if self.task.multilabel else self.modules[0]
 
     def remember(self, graph: Graph | None, train: Tensor, known: Tensor) -> None:
         """Keeps those of `train` and `known` that the module reads, and what tells their graph."""
@@ -44,29 +54,63 @@ class Fitted:
             self.known = known
             self.feature_fingerprint = None if graph is None else graph.feature_fingerprint
 
+    def stored(
+        self, model: Configurable, metadata: dict[str, Any], embed_labels: bool
+    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The fields of its file's manifest, and the file's tensors."""
+        fields = {
+            "calibrator": model.name,
+            "options": model.options,
+            "arguments": model.factory_arguments,
+            "metadata": metadata,
+            "shapes": Sizes(self.shapes.classes, self.shapes.features, self.shapes.max_degree),
+            "multilabel": self.task.multilabel,
+            "reads": sorted(self.reads),
+            "epochs": self.epochs,
+            "fingerprint": self.fingerprint,
+            "feature_fingerprint": self.feature_fingerprint,
+        }
+        nodes = {"train": self.train, "known": self.known if embed_labels else None}
+        kept = {name: tensor for name, tensor in nodes.items() if tensor is not None}
+        return fields, self.module.state_dict(prefix=WEIGHTS) | kept
+
+    def require_features(self, graph: Graph | None) -> None:
+        fitted = self.shapes.features
+        if isinstance(graph, Graph) and "graph" in self.reads and fitted and graph.num_features != fitted:
+            raise InputError(
+                f"{self.name} was fitted with {fitted} features, but the graph has {graph.num_features}."
+            )
+
     def apply(
-        self, name: str, graph: Graph | None, logits: Tensor, train: Any, known: Any
+        self,
+        graph: Graph | None,
+        logits: Tensor,
+        train: Any,
+        known: Any,
+        memory_needed: Callable[[Shapes, Context], float],
     ) -> dict[str, Tensor]:
         """The module's details, with the calibrated "logits" among them."""
         if logits.shape[1] != self.shapes.classes:
-            what = "labels" if self.multilabel else "classes"
             raise InputError(
-                f"{name} was fitted for {self.shapes.classes} {what}, but the input has {logits.shape[1]}."
+                f"{self.name} was fitted for {self.shapes.classes} {self.task.columns}, "
+                f"but the input has {logits.shape[1]}."
             )
+        outputs = []
         with plain_torch(logits.device), torch.no_grad():
             graph = checked_graph(graph, logits)
-            self.module.to(logits.device)
-            if not self.multilabel:
-                return _run(name, self.module, self._context(name, graph, logits.float(), train, known))
-            each = [
-                _run(name, m, Context(graph, two_classes(logits, j)))["logits"]
-                for j, m in enumerate(self.module)
-            ]
-        return {"logits": torch.stack([pair[:, 1] - pair[:, 0] for pair in each], dim=1)}
+            for module, part in zip(self.modules, self.task.split_logits(logits.float()), strict=True):
+                context = self._context(graph, part, train, known)
+                needed = memory_needed(replace(self.shapes, classes=part.shape[1]), context)
+                require_memory(needed, logits.device, f"Applying {self.name}")
+                outputs.append(_run(self.name, module.to(logits.device), Batch(context, once=True)))
+        return self.task.join(outputs)
 
-    def _context(self, name: str, graph: Graph | None, logits: Tensor, train: Any, known: Any) -> Context:
+    def _context(self, graph: Graph | None, logits: Tensor, train: Any, known: Any) -> Context:
+        name = self.name
         if graph is None and "graph" in self.reads:
             raise InputError(f"{name} was fitted with a graph, and needs one here too (--edges).")
+        if self.task.multilabel:
+            return Context(graph, logits)
         same = graph is not None and self.fingerprint is not None and graph.fingerprint == self.fingerprint
         if train is None and (same or (self.train is not None and not self.train.numel())):
             train = self.train
@@ -106,22 +150,10 @@ def checked_graph(graph: Any, logits: Tensor) -> Graph | None:
     return graph.to(logits.device)
 
 
-def require_features(name: str, shapes: Shapes, graph: Graph) -> None:
-    if shapes.features and graph.num_features != shapes.features:
-        raise InputError(
-            f"{name} was fitted with {shapes.features} features, but the graph has {graph.num_features}."
-        )
-
-
-def two_classes(logits: Tensor, label: int) -> Tensor:
-    return torch.nn.functional.pad(logits[:, label, None].float(), (1, 0))
-
-
-def _run(name: str, module: Module, context: Context) -> dict[str, Tensor]:
-    batch = Batch(context, once=True)
-    out = module(batch)
-    if not isinstance(out, Tensor) or out.shape != context.logits.shape:
+def _run(name: str, module: Module, batch: Batch) -> dict[str, Tensor]:
+    out, shape = module(batch), batch.logits.shape
+    if not isinstance(out, Tensor) or out.shape != shape:
         came = list(out.shape) if isinstance(out, Tensor) else type(out).__name__
-        raise PluginError(f"{name} must return logits of the shape {list(context.logits.shape)}, not {came}.")
+        raise PluginError(f"{name} must return logits of the shape {list(shape)}, not {came}.")
     checks.require_finite(out, f"The output of {name}")
     return batch.details | {"logits": out}

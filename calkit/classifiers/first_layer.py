@@ -24,11 +24,6 @@ class FirstLayer(Module):
         self.features, self.nodes = graph.num_features, graph.num_nodes
         self.layer = InputLayer([[Input(_features, self.features or self.nodes, None, standardize)]], width)
 
-    def adapt_to(self, context: Context) -> None:
-        """Takes the features' statistics, if it standardizes them."""
-        reader: Any = self.layer.readers[0]
-        reader.adapt(context)
-
     def forward(self, batch: Batch, dropout: float = 0.0) -> Tensor:
         """At every node. `dropout` acts on the features."""
         (x, weight, _), *centring = self._terms(batch)

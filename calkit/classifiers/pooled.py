@@ -1,8 +1,6 @@
 """The MaxEnt abstract's graph classifier: four GCN layers with tanh, max and mean pooling, a linear map."""
 
-import copy
 import math
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -11,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from calkit import api, collections, ops
+from calkit.classifiers.loop import EpochCallback, checked_split, trained
 from calkit.collections.graphset import GraphSet
 from calkit.errors import InputError
 from calkit.metrics import evaluate
-from calkit.utils.checks import as_nodes, require_disjoint
+from calkit.nn.training import Schedule
 from calkit.utils.torch_state import seeded
 
 POOLED_CLASSIFIERS = ("gcn",)
@@ -91,38 +90,36 @@ def fit_pooled(
     protocol: str = "standard",
     epochs: int | None = None,
     seed: int = 0,
-    on_epoch: Callable[[int, PooledGCN], None] | None = None,
+    on_epoch: EpochCallback | None = None,
 ) -> PooledGCN:
     """Train with Adam, and keep the epoch of best validation accuracy (multi-label: mean average precision).
 
     That choice does not look at calibration, so it favours no loss. `loss` is cross-entropy by default.
     """
-    _require_settings(name, protocol, epochs)
-    train, validation = as_nodes(train, len(graphs), "train"), as_nodes(validation, len(graphs), "validation")
-    require_disjoint(train=train, validation=validation)
+    _require_settings(name, protocol)
+    train, validation = checked_split(train, validation, len(graphs))
     device = graphs.offsets.device
-    loss = (api.loss("nll", multilabel=graphs.multilabel) if loss is None else loss).to(device)
+    criterion = (api.loss("nll", multilabel=graphs.task.multilabel) if loss is None else loss).to(device)
+    schedule = Schedule(
+        EPOCHS if epochs is None else epochs, None, LEARNING_RATES[protocol], ties_improve=True
+    )
     with seeded(seed, device):
         model = _untrained(graphs, train, protocol).to(device)
-        optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATES[protocol], fused=True)
-        best, kept = -math.inf, {}
-        for epoch in range(EPOCHS if epochs is None else epochs):
-            _train_epoch(model, graphs, train, loss, optimizer)
-            if (quality := _quality(model, graphs, validation)) >= best:
-                best, kept = quality, copy.deepcopy(model.state_dict())
-            if on_epoch is not None:
-                on_epoch(epoch, model)
-    model.load_state_dict(kept)
-    return model.eval().requires_grad_(False)
+        return trained(
+            model,
+            lambda batch: criterion(model.batch_logits(batch), batch.y),
+            lambda: torch.tensor(-_quality(model, graphs, validation), dtype=torch.float64),
+            schedule,
+            on_epoch,
+            lambda: collections.minibatches(graphs, train, size=BATCH, shuffle=True),
+        )
 
 
-def _require_settings(name: str, protocol: str, epochs: int | None) -> None:
+def _require_settings(name: str, protocol: str) -> None:
     if name not in POOLED_CLASSIFIERS:
         raise InputError(f"The classifier {name!r} cannot classify whole graphs. Use 'gcn'.")
     if protocol not in LEARNING_RATES:
         raise InputError(f"protocol must be 'standard' or 'paper', but it is {protocol!r}.")
-    if epochs is not None and epochs < 1:
-        raise InputError(f"epochs must be at least 1, but it is {epochs}.")
 
 
 def _untrained(graphs: GraphSet, train: Tensor, protocol: str) -> PooledGCN:
@@ -133,22 +130,11 @@ def _untrained(graphs: GraphSet, train: Tensor, protocol: str) -> PooledGCN:
     return model
 
 
-@torch.enable_grad()
-def _train_epoch(
-    model: PooledGCN, graphs: GraphSet, train: Tensor, loss: nn.Module, optimizer: torch.optim.Optimizer
-) -> None:
-    for batch in collections.minibatches(graphs, train, size=BATCH, shuffle=True):
-        optimizer.zero_grad()
-        loss(model.batch_logits(batch), batch.y).backward()
-        optimizer.step()
-
-
-@torch.no_grad()
 def _quality(model: PooledGCN, graphs: GraphSet, validation: Tensor) -> float:
     logits = model(graphs, validation)
     if not logits.isfinite().all():
-        raise InputError("Training diverged: the classifier's logits are not finite. Check the loss.")
-    score = "map" if graphs.multilabel else "accuracy"
+        return math.nan
+    score = "map" if graphs.task.multilabel else "accuracy"
     labels = graphs.labels[validation]
     # With no positive label to rank, every epoch ties and the last is kept.
-    return evaluate(labels, logits=logits, multilabel=graphs.multilabel, metrics=score).get(score, 0.0)
+    return evaluate(labels, logits=logits, multilabel=graphs.task.multilabel, metrics=score).get(score, 0.0)

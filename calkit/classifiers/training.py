@@ -1,26 +1,23 @@
 """Training a node classifier, on the loop that fits the calibrators."""
 
-import math
-from collections.abc import Callable
-from itertools import count
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
 from calkit import api
+from calkit.classifiers.loop import EpochCallback, checked_split, trained
 from calkit.classifiers.models import MODELS, Classifier, context_of
 from calkit.classifiers.settings import Settings, settings_for
 from calkit.errors import InputError
 from calkit.graph import Graph
 from calkit.nn.batch import Batch
-from calkit.nn.training import Schedule, descend
+from calkit.nn.training import Schedule
 from calkit.ops.replay import is_replayable
+from calkit.task import Task
 from calkit.utils import checks
 from calkit.utils.memory import require_memory
 from calkit.utils.torch_state import seeded
-
-EpochCallback = Callable[[int, Classifier], None]
 
 
 def fit_classifier(
@@ -47,36 +44,36 @@ def fit_classifier(
     most to run, and `on_epoch(epoch, module)` is called in eval mode. Only the two sets' labels are read.
     With `multilabel`, `labels` is [N, classes] of 0, 1 and -1 (missing), and the validation loss decides.
     """
-    _require_sound(graph, classes, multilabel, epochs)
+    task = Task.of(multilabel)
+    _require_sound(graph, classes, task)
     settings = settings_for(name, dataset, protocol, paper_config, graph.features is None)
     require_memory(_bytes_needed(graph, classes, settings), graph.device, f"Training a {name.upper()}")
     loss = api.loss("nll", multilabel=multilabel) if loss is None else loss
     standard, replay = protocol == "standard", on_epoch is None and is_replayable(loss)
-    limits = (epochs or settings.epochs, settings.patience, settings.lr, settings.weight_decay)
+    limits = (
+        settings.epochs if epochs is None else epochs,
+        settings.patience,
+        settings.lr,
+        settings.weight_decay,
+    )
     schedule = Schedule(*limits, ties_improve=standard, restore=standard, replay=replay)
     with seeded(seed, graph.device):
         context, n = context_of(graph), graph.num_nodes
-        train = checks.as_nodes(train, n, "train").to(graph.device)
-        validation = checks.as_nodes(validation, n, "validation").to(graph.device)
-        checks.require_disjoint(train=train, validation=validation)
-        taught, held_out = (
-            checks.as_labels(labels, rows, n, classes, multilabel=multilabel).to(graph.device)
-            for rows in (train, validation)
+        train, validation = (rows.to(graph.device) for rows in checked_split(train, validation, n))
+        targets, held_out = (
+            task.read_labels(labels, rows, n, classes).to(graph.device) for rows in (train, validation)
         )
         model = MODELS[protocol][name](graph, classes, settings).to(graph.device)
-        model.first.adapt_to(context)
+        context.adapt(model)
         training, validating = Batch.pair(context, train, validation)
-        judge, counter = loss if multilabel else _error_rate, count()
-
-        def stopping() -> Tensor:
-            if on_epoch is not None:
-                on_epoch(next(counter), model)
-            return judge(model.logits(validating), held_out)
-
-        values = descend(model, lambda: loss(model.logits(training), taught), stopping, schedule)
-    if not math.isfinite(values[-1]):
-        raise InputError("Training diverged: the logits are not finite. Check the loss and the features.")
-    return model.requires_grad_(False)
+        error = loss if task.multilabel else _error_rate
+        return trained(
+            model,
+            lambda: loss(model.logits(training), targets),
+            lambda: error(model.logits(validating), held_out),
+            schedule,
+            on_epoch,
+        )
 
 
 def train_classifier(name: str, graph: Graph, labels: Any, classes: int, **options: Any) -> Tensor:
@@ -84,15 +81,13 @@ def train_classifier(name: str, graph: Graph, labels: Any, classes: int, **optio
     return fit_classifier(name, graph, labels, classes, **options)(graph)
 
 
-def _require_sound(graph: Graph, classes: int, multilabel: bool, epochs: int | None) -> None:
+def _require_sound(graph: Graph, classes: int, task: Task) -> None:
     if not isinstance(graph, Graph):
         raise InputError(f"graph must be a calkit.Graph, not {type(graph).__name__}.")
-    if not 2 - multilabel <= classes <= checks.MAX_CLASSES:
+    if not task.fewest_columns <= classes <= checks.MAX_CLASSES:
         raise InputError(
-            f"classes must be from {2 - multilabel} to {checks.MAX_CLASSES:,}, but it is {classes}."
+            f"classes must be from {task.fewest_columns} to {checks.MAX_CLASSES:,}, but it is {classes}."
         )
-    if epochs is not None and epochs < 1:
-        raise InputError(f"epochs must be at least 1, but it is {epochs}.")
 
 
 def _bytes_needed(graph: Graph, classes: int, settings: Settings) -> float:

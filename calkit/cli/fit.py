@@ -38,6 +38,7 @@ def fit(
     """Fit a calibrator to your classifier's outputs, and save it."""
     import calkit
     from calkit.ops.backend import resolve_device
+    from calkit.task import Task
 
     files.require_scores(logits, probs)
     paths: dict[str, Any] = {
@@ -52,7 +53,7 @@ def fit(
     calkit.io.protect_inputs([out], [*paths.values(), *(plugins or ())])
     model = calkit.calibrator(spec, plugins=plugins or ())
     if multilabel:
-        model.require_task("multilabel")
+        model.require_task(Task.of(multilabel))
     if model.needs_graph and edges is None:
         raise InputError(f"{model.name} needs the graph. Pass --edges, or choose a calibrator such as -c ts.")
     data = calkit.io.load_inputs(

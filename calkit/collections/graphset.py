@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from calkit.collections.blocks import cut_blocks
-from calkit.data.splits import Split
+from calkit.data.splits import Split, random_split
 from calkit.errors import InputError
 from calkit.graph import Graph
 from calkit.ops.csr import Csr
+from calkit.task import Task
 from calkit.utils import checks
+
+GRAPH_CUTS = (0.6, 0.8)  # where the training and the calibration graphs end
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,16 +82,24 @@ class GraphSet:
         return len(self.class_names)
 
     @property
-    def multilabel(self) -> bool:
-        return self.labels.ndim == 2
-
-    @property
-    def task(self) -> str:
-        return "multilabel" if self.multilabel else "graph"
+    def task(self) -> Task:
+        return Task.of(self.labels.ndim == 2, "graph")
 
     @property
     def sizes(self) -> Tensor:
         return self.offsets.diff()
+
+    @property
+    def degrees(self) -> Tensor:
+        """Each graph's mean degree."""
+        return self.graph.adjacency.offsets[self.offsets].diff().double() / self.sizes
+
+    def usual_split(self, seed: int) -> Split:
+        return self.partition or random_split(self.labels, seed, GRAPH_CUTS)
+
+    def around(self, items: Tensor) -> tuple["GraphSet", Tensor]:
+        """The data that it takes to classify `items`, and their numbers in it."""
+        return self.subset(items), torch.arange(len(items))
 
     def to(self, device: torch.device | str) -> "GraphSet":
         """The graphs and labels on `device`. The partition and the other resolution stay where they are."""
@@ -146,7 +157,7 @@ def _checked_labels(
     classes = len(names) if names else table.shape[1] if multilabel else max(int(table.max()) + 1, 2)
     checks.require_within(classes, checks.MAX_CLASSES, "classes")
     if multilabel:
-        table = checks.as_labels(table, None, count, classes, multilabel=True)
+        table = checks.as_label_table(table, None, count, classes)
     else:
         table = checks.as_known(table, count, classes)
     return table, tuple(names or map(str, range(classes)))

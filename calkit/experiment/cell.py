@@ -6,6 +6,7 @@ from torch import Tensor
 
 from calkit.calibration.calibrator import Calibrator
 from calkit.calibration.prediction import Prediction
+from calkit.experiment.config import NO_SHIFT, UNCALIBRATED
 from calkit.experiment.cost import measured
 from calkit.experiment.plan import Candidate
 from calkit.experiment.run import Logits, Run, Test
@@ -13,7 +14,7 @@ from calkit.experiment.store import Record
 from calkit.metrics import evaluate
 from calkit.metrics.diagnostics import diagnostics
 from calkit.ops.backend import backend_name
-from calkit.report.summary import NO_SHIFT, UNCALIBRATED
+from calkit.task import Task
 
 
 def calibrate(run: Run, candidate: Candidate, logits: Logits) -> Record:
@@ -29,7 +30,7 @@ def calibrate(run: Run, candidate: Candidate, logits: Logits) -> Record:
             prediction = _apply(run, model, test, before)
             after = prediction.logits
             mixture = _mixture(model, prediction) if shift == NO_SHIFT else {}
-        scores = _score(test, before, after, run.multilabel, mixture)
+        scores = _score(test, before, after, run.task, mixture)
         rows.append({"shift": shift, **scores, **cost, "backend": backend_name(run.device)})
     return {"rows": rows}
 
@@ -50,7 +51,7 @@ def _fit(run: Run, candidate: Candidate, logits: Tensor) -> tuple[Calibrator, di
     graph, (train, calibration, _) = run.tests[NO_SHIFT].graph, run.split
     nodes = {"calibration": calibration, "train": train if len(train) else None}
     with measured(run.device) as cost:
-        model.fit(graph, logits, run.known, multilabel=run.multilabel, **nodes)
+        model.fit(graph, logits, run.known, multilabel=run.task.multilabel, **nodes)
     return model, cost | {"epochs": model.epochs}
 
 
@@ -67,12 +68,12 @@ def _mixture(model: Calibrator, prediction: Prediction) -> dict[str, Any]:
     return {"details": prediction.details, "history": model.history, "expert_names": model.expert_names}
 
 
-def _score(test: Test, before: Tensor, after: Tensor, multilabel: bool, mixture: dict[str, Any]) -> Record:
+def _score(test: Test, before: Tensor, after: Tensor, task: Task, mixture: dict[str, Any]) -> Record:
     labels, items = test.data.labels, test.items
-    scores = evaluate(labels, logits=after, nodes=items, graph=test.graph, multilabel=multilabel)
-    probs = after.sigmoid() if multilabel else after.softmax(1)
-    old, new = (table[items] > 0 if multilabel else table[items].argmax(1) for table in (before, after))
+    scores = evaluate(labels, logits=after, nodes=items, graph=test.graph, multilabel=task.multilabel)
+    probs = task.probs(after)
+    old, new = (task.answers(table[items]) for table in (before, after))
     return scores | {
         "changed": (old != new).double().mean().item(),
-        "diagnostics": diagnostics(probs, labels, items, test.graph, multilabel=multilabel, **mixture),
+        "diagnostics": diagnostics(probs, labels, items, test.graph, multilabel=task.multilabel, **mixture),
     }

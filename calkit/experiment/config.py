@@ -12,6 +12,7 @@ import msgspec
 from calkit.errors import InputError, suggest
 from calkit.registry.options import as_written
 
+UNCALIBRATED, NO_SHIFT = "uncalibrated", "none"  # in results, for no calibrator and for no shift
 DEFAULT_DATASET = "generated"
 MAX_RUNS, MAX_SPECS = 10_000, 10_000
 

@@ -15,8 +15,7 @@ import msgspec
 
 from calkit.errors import InputError
 from calkit.experiment.digest import code_digest
-from calkit.experiment.executor import Executor, Job, Outcome
-from calkit.experiment.workers import Workers
+from calkit.experiment.executor import Executor, Job, Outcome, Workers
 from calkit.registry.plugin_errors import describe_error
 
 try:

@@ -1,6 +1,7 @@
 """Performs the jobs of one dataset, in whichever process it is sent to."""
 
 import warnings
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -32,6 +33,10 @@ class Outcome:
     record: Record | None = None
     logits: Logits | None = None
     error: str | None = None
+
+
+Workers = Callable[[Iterable[Job]], Iterator[Outcome]]
+"""Performs jobs, taking only a few ahead, and yields their outcomes in any order."""
 
 
 @dataclass

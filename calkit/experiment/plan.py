@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 from calkit.calibration.calibrator import Calibrator
 from calkit.classifiers import CLASSIFIERS
-from calkit.data import Dataset, Split
+from calkit.data import Split
 from calkit.errors import CalibrationWarning, InputError, suggest
-from calkit.experiment.config import Config
+from calkit.experiment.config import UNCALIBRATED, Config
 from calkit.experiment.sources import Source
 from calkit.paper import PAPER_DATASETS
 from calkit.registry import Registry
-from calkit.report.summary import UNCALIBRATED
 from calkit.shifts import make_trial, parse_shift
 
 GIVEN = "given"  # stands for the classifier and the loss behind the user's own logits
@@ -70,7 +69,7 @@ def _trial_model(registry: Registry, candidate: Candidate) -> Calibrator | None:
 
 def plan_candidates(config: Config, registry: Registry, source: Source) -> list[Candidate]:
     """The baseline, then the calibrators, each of which is known to suit the data."""
-    on_nodes = source.task == "node" and source.data.graph is not None
+    on_nodes = source.task.name == "node" and source.data.graph is not None
     defaults = DEFAULT_CALIBRATORS if on_nodes else DEFAULT_WITHOUT_GRAPH
     candidates = _candidates(config, registry, defaults, _preset(config, source))
     for candidate in candidates:
@@ -85,7 +84,7 @@ def plan_candidates(config: Config, registry: Registry, source: Source) -> list[
 
 
 def _preset(config: Config, source: Source) -> str | None:
-    if config.protocol != "paper" or source.task != "node":
+    if config.protocol != "paper" or source.task.name != "node":
         return None
     if source.data.name in PAPER_DATASETS:
         return f"paper/{source.data.name}"
@@ -133,9 +132,9 @@ def _same_split_again(config: Config, source: Source, first: Split) -> bool:
 
 
 def _require_trainable(config: Config, source: Source) -> None:
-    if source.task != "multilabel" and source.data.classes < 2:
+    if source.data.classes < source.task.fewest_columns:
         raise InputError(f"{source.name} has only one class; calibration needs at least two.")
-    if isinstance(source.data, Dataset):
+    if source.task.rows == "node":
         return
     from calkit.classifiers.pooled import POOLED_CLASSIFIERS
 

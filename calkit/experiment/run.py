@@ -1,19 +1,17 @@
 """One run on one dataset: its seed, its split and its test sets."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from calkit.data import Dataset
-from calkit.experiment.config import Config
+from calkit.experiment.config import NO_SHIFT, Config
 from calkit.experiment.sources import Source
 from calkit.graph import Graph
 from calkit.ops.backend import resolve_device
 from calkit.registry import Registry
-from calkit.report.summary import NO_SHIFT
 from calkit.shifts import make_trial
 
 Logits = dict[str, Tensor]
@@ -27,7 +25,7 @@ class Test(NamedTuple):
     @property
     def graph(self) -> Graph | None:
         """What calibrators and scores get. In a set of graphs the items are not nodes, so there is none."""
-        return self.data.graph if isinstance(self.data, Dataset) else None
+        return self.data.graph if self.data.task.rows == "node" else None
 
 
 @dataclass
@@ -40,18 +38,13 @@ class Run:
     def __post_init__(self) -> None:
         config, original = self.config, self.source.data
         self.seed, self.device = config.seed + self.number, resolve_device(config.device)
-        self.multilabel = self.source.task == "multilabel"
-        self.data = self._on_device(original)
+        self.task = self.source.task
+        self.data = original.to(self.device)
         chosen = self.source.split(config, self.number)
         self.split, shifted = make_trial(original, config.shifts, self.seed, chosen)
         self.tests = {NO_SHIFT: Test(self.data, self.split.test)}
         for shift, (data, items) in shifted.items():
-            self.tests[shift] = Test(self.data if data is original else self._on_device(data), items)
-
-    def _on_device(self, data: Any) -> Any:
-        if not isinstance(data, Dataset):
-            return data.to(self.device)
-        return data if data.graph is None else replace(data, graph=data.graph.to(self.device))
+            self.tests[shift] = Test(self.data if data is original else data.to(self.device), items)
 
     @cached_property
     def known(self) -> Tensor:

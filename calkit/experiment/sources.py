@@ -12,7 +12,7 @@ from calkit.data import Dataset, Split, load_dataset, locate_dataset, paper_spli
 from calkit.data.splits import complete_split, published_split
 from calkit.errors import CalibrationWarning, InputError
 from calkit.experiment.config import DEFAULT_DATASET, Config
-from calkit.utils.checks import as_scores
+from calkit.task import Task
 
 if TYPE_CHECKING:
     from calkit.io import Inputs
@@ -30,10 +30,8 @@ class Source:
     parts: dict[str, Tensor] = field(default_factory=dict)
 
     @property
-    def task(self) -> str:
-        if self.data.labels.ndim == 2:
-            return "multilabel"
-        return "node" if isinstance(self.data, Dataset) else "graph"
+    def task(self) -> Task:
+        return self.data.task
 
     def split(self, config: Config, run: int) -> Split | None:
         """The run's split, or None where it is left to chance and to the shifts."""
@@ -42,7 +40,7 @@ class Source:
         if config.split == "published":
             partition, masks = getattr(self.data, "partition", None), getattr(self.data, "masks", {})
             return partition or published_split(self.data.labels, masks, run)
-        if config.protocol == "paper" and isinstance(self.data, Dataset):
+        if config.protocol == "paper" and self.task.rows == "node":
             return paper_split(self.data.labels)
         return None
 
@@ -81,7 +79,7 @@ def _own_source(config: Config) -> Source:
     parts = {part: nodes for part in Split._fields if (nodes := getattr(inputs, part)) is not None}
     logits = None
     if inputs.logits is not None or inputs.probs is not None:
-        logits = as_scores(inputs.logits, inputs.probs, multilabel=multilabel)
+        logits = Task.of(multilabel).read_scores(inputs.logits, inputs.probs)
         if not (parts.keys() >= {"calibration", "test"} or "train" in parts or config.split == "published"):
             warnings.warn(
                 "Without --train, nodes that your classifier was trained on may be drawn for calibration "

@@ -7,14 +7,13 @@ from functools import cached_property
 import torch
 
 from calkit.errors import InputError
+from calkit.experiment.config import NO_SHIFT, UNCALIBRATED
 from calkit.experiment.digest import code_digest, digest
-from calkit.experiment.executor import Executor, Job
+from calkit.experiment.executor import Executor, Job, Workers
 from calkit.experiment.plan import GIVEN, Candidate, Training
 from calkit.experiment.progress import Steps
 from calkit.experiment.run import Logits
 from calkit.experiment.store import Record, Store
-from calkit.experiment.workers import Workers
-from calkit.report.summary import NO_SHIFT, UNCALIBRATED
 
 # Beside the data and the job's own names, these settings decide what a job computes.
 _DECISIVE = ("seed", "protocol", "paper_config", "split", "shifts", "epochs")

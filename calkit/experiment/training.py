@@ -7,13 +7,12 @@ import torch
 from torch.nn import Module
 
 from calkit.classifiers import fit_classifier
-from calkit.data import Dataset
+from calkit.experiment.config import NO_SHIFT
 from calkit.experiment.cost import measured
 from calkit.experiment.plan import Training
 from calkit.experiment.run import Logits, Run
 from calkit.experiment.store import Record
 from calkit.metrics import evaluate
-from calkit.report.summary import NO_SHIFT
 
 CURVE_STEP, CURVE_SCORES = 5, ("accuracy", "map", "nll", "ece")
 
@@ -32,7 +31,9 @@ class LearningCurves:
         for shift, test in self.run.tests.items():
             logits = module(test.graph)[test.items] if test.graph else module(test.data, test.items)
             labels = test.data.labels[test.items]
-            scores = evaluate(labels, logits=logits, multilabel=self.run.multilabel, metrics=CURVE_SCORES)
+            scores = evaluate(
+                labels, logits=logits, multilabel=self.run.task.multilabel, metrics=CURVE_SCORES
+            )
             curve = self.curves.setdefault(shift, {"shift": shift})
             for key, value in {"epoch": epoch + 1, **scores}.items():
                 curve.setdefault(key, []).append(value)
@@ -51,9 +52,10 @@ def train(run: Run, training: Training) -> tuple[Record, Logits]:
 
 
 def _fit(run: Run, training: Training, on_epoch: LearningCurves | None) -> Module:
-    config, data, split = run.config, run.data, run.split
+    config, split = run.config, run.split
+    data: Any = run.data
     preset = "paper/maxent" if config.protocol == "paper" else None
-    loss = run.registry.loss_for(training.loss, run.known[split.train], data.classes, run.multilabel, preset)
+    loss = run.registry.loss_for(training.loss, run.task, run.known[split.train], data.classes, preset)
     options: dict[str, Any] = {
         "train": split.train,
         "validation": split.calibration,
@@ -63,9 +65,9 @@ def _fit(run: Run, training: Training, on_epoch: LearningCurves | None) -> Modul
         "epochs": config.epochs,
         "on_epoch": on_epoch,
     }
-    if not isinstance(data, Dataset):
+    if run.task.rows == "graph":
         from calkit.classifiers.pooled import fit_pooled
 
         return fit_pooled(training.classifier, data, **options)
-    options |= {"dataset": data.name, "paper_config": config.paper_config, "multilabel": run.multilabel}
+    options |= {"dataset": data.name, "paper_config": config.paper_config, "multilabel": run.task.multilabel}
     return fit_classifier(training.classifier, data.graph, run.known, data.classes, **options)

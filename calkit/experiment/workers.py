@@ -1,17 +1,14 @@
 """Where jobs run: in this process, or in several through joblib."""
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
 
 import torch
 
-from calkit.experiment.executor import Executor, Job, Outcome
-
-Workers = Callable[[Iterable[Job]], Iterator[Outcome]]
-"""Performs jobs, taking only a few ahead, and yields their outcomes in any order."""
+from calkit.experiment.executor import Executor, Job, Outcome, Workers
 
 
 def open_workers(executor: Executor, jobs: int, scheduler: str | None) -> AbstractContextManager[Workers]:

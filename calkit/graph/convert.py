@@ -1,4 +1,4 @@
-"""Graphs from PyG, DGL, SciPy and NetworkX. `options` are those of `Graph`: undirected and self_loops."""
+"""The graphs of PyG, DGL, SciPy and NetworkX as plain arrays: edges, the number of nodes, and features."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,16 +7,16 @@ import numpy as np
 import torch
 
 from calkit.errors import InputError
-from calkit.graph.graph import Graph
+
+Arrays = tuple[Any, int, Any]
 
 
-def graph_from_pyg(data: Any, **options: bool) -> Graph:
-    """From the `edge_index` (or `adj_t`), `x` and `num_nodes` of a `Data` or `Batch`."""
+def from_pyg(data: Any) -> Arrays:
     if not is_pyg_data(data):
         raise InputError(
             f"Expected a PyG Data, but got a {type(data).__name__}. HeteroData has to_homogeneous()."
         )
-    return Graph(edge_index_of(pyg_edges(data)), data.num_nodes, data.x, **options)
+    return edge_index_of(pyg_edges(data)), data.num_nodes, data.x
 
 
 def is_pyg_data(value: Any) -> bool:
@@ -38,8 +38,7 @@ def edge_index_of(edges: Any) -> Any:
     return edges.as_tensor() if hasattr(edges, "as_tensor") else edges
 
 
-def graph_from_dgl(graph: Any, features: Any = None, **options: bool) -> Graph:
-    """`features` is an array or a key of `ndata`; by default "feat", if the graph has it."""
+def from_dgl(graph: Any, features: Any) -> Arrays:
     _require(graph, "ndata", "a dgl.DGLGraph")
     if not graph.is_homogeneous:
         raise InputError("The graph has several types of nodes or edges. Use dgl.to_homogeneous(graph).")
@@ -47,24 +46,17 @@ def graph_from_dgl(graph: Any, features: Any = None, **options: bool) -> Graph:
         raise InputError(f"The graph's ndata has no {features!r}, only {list(graph.ndata)}.")
     if features is None or isinstance(features, str):
         features = graph.ndata.get(features or "feat")
-    return Graph(torch.stack(graph.edges()), graph.num_nodes(), features, **options)
+    return torch.stack(graph.edges()), graph.num_nodes(), features
 
 
-def graph_from_scipy(matrix: Any, features: Any = None, **options: bool) -> Graph:
-    """A nonzero `matrix[j, i]` is the edge j -> i. Weights are not read."""
+def from_scipy(matrix: Any, features: Any) -> Arrays:
     _require(matrix, "tocoo", "a SciPy sparse matrix")
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise InputError(f"An adjacency matrix must be square, but its shape is {list(matrix.shape)}.")
-    return Graph(np.stack(matrix.nonzero()), matrix.shape[0], features, **options)
+    return np.stack(matrix.nonzero()), matrix.shape[0], features
 
 
-def graph_from_networkx(
-    graph: Any, features: Any = None, *, nodelist: Sequence[Any] | None = None, **options: bool
-) -> Graph:
-    """Row i is `nodelist[i]`: by default the node i if the nodes are 0..N-1, else the i-th of `graph.nodes`.
-
-    `features` is an array in that order, or the name of a node attribute.
-    """
+def from_networkx(graph: Any, features: Any, nodelist: Sequence[Any] | None) -> Arrays:
     _require(graph, "nbunch_iter", "a networkx.Graph")
     if nodelist is None:
         nodelist = range(len(graph)) if all(node in graph for node in range(len(graph))) else list(graph)
@@ -76,8 +68,7 @@ def graph_from_networkx(
             raise InputError(f"The node {bare[0]!r} has no attribute {features!r}.")
         features = [np.ravel(graph.nodes[node][features]) for node in rows]
     ends = np.fromiter((rows[end] for edge in graph.edges() for end in edge), np.int64)
-    options["undirected"] = options.get("undirected", False) or not graph.is_directed()
-    return Graph(ends.reshape(-1, 2).T, len(graph), features, **options)
+    return ends.reshape(-1, 2).T, len(graph), features
 
 
 def _require(value: Any, attribute: str, expected: str) -> None:

@@ -1,5 +1,6 @@
 """A graph that is checked once and keeps what is derived from it."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +9,7 @@ import xxhash
 from torch import Tensor
 
 from calkit.errors import InputError
+from calkit.graph import convert
 from calkit.graph.edges import adjacency_of, as_edge_index, is_canonical
 from calkit.graph.features import as_features
 from calkit.ops.csr import Csr
@@ -68,33 +70,31 @@ class Graph(Caching):
         edges = torch.stack([adjacency.indices, adjacency.rows_of_entries().int()])
         return cls(edges, adjacency.shape[0], features, self_loops=self_loops)
 
-    @staticmethod
-    def from_pyg(data: Any, **options: Any) -> "Graph":
-        """From a PyTorch Geometric `Data`."""
-        from calkit.graph.convert import graph_from_pyg
+    @classmethod
+    def from_pyg(cls, data: Any, **options: bool) -> "Graph":
+        """From the `edge_index` (or `adj_t`), `x` and `num_nodes` of a PyG `Data` or `Batch`."""
+        return cls(*convert.from_pyg(data), **options)
 
-        return graph_from_pyg(data, **options)
+    @classmethod
+    def from_dgl(cls, graph: Any, features: Any = None, **options: bool) -> "Graph":
+        """`features` is an array or a key of `ndata`; by default "feat", if the graph has it."""
+        return cls(*convert.from_dgl(graph, features), **options)
 
-    @staticmethod
-    def from_dgl(graph: Any, *features: Any, **options: Any) -> "Graph":
-        """From a `DGLGraph`."""
-        from calkit.graph.convert import graph_from_dgl
+    @classmethod
+    def from_scipy(cls, matrix: Any, features: Any = None, **options: bool) -> "Graph":
+        """A nonzero `matrix[j, i]` is the edge j -> i. Weights are not read."""
+        return cls(*convert.from_scipy(matrix, features), **options)
 
-        return graph_from_dgl(graph, *features, **options)
+    @classmethod
+    def from_networkx(
+        cls, graph: Any, features: Any = None, *, nodelist: Sequence[Any] | None = None, **options: bool
+    ) -> "Graph":
+        """Row i is `nodelist[i]`: by default node i if the nodes are 0..N-1, else the i-th of `graph.nodes`.
 
-    @staticmethod
-    def from_scipy(matrix: Any, *features: Any, **options: Any) -> "Graph":
-        """From a SciPy adjacency matrix, whose entry (j, i) is an edge from j to i."""
-        from calkit.graph.convert import graph_from_scipy
-
-        return graph_from_scipy(matrix, *features, **options)
-
-    @staticmethod
-    def from_networkx(graph: Any, *features: Any, **options: Any) -> "Graph":
-        """From a NetworkX graph."""
-        from calkit.graph.convert import graph_from_networkx
-
-        return graph_from_networkx(graph, *features, **options)
+        `features` is an array in that order, or the name of a node attribute.
+        """
+        arrays = convert.from_networkx(graph, features, nodelist)
+        return cls(*arrays, **options | ({} if graph.is_directed() else {"undirected": True}))
 
     def with_features(self, features: Any) -> "Graph":
         """The same edges with other features, or with none."""
@@ -139,6 +139,11 @@ class Graph(Caching):
     @cached_property
     def out_degree(self) -> Tensor:
         return torch.bincount(self.adjacency.indices, minlength=self.num_nodes)
+
+    @property
+    def degree(self) -> Tensor:
+        """In-degree plus out-degree."""
+        return self.in_degree + self.out_degree
 
     @cached_property
     def normalized(self) -> Csr:

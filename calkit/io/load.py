@@ -20,6 +20,7 @@ from calkit.io.matrices import Matrix, is_numbering, place_names, read_matrix
 from calkit.io.node_sets import read_node_set
 from calkit.io.nodes import Nodes
 from calkit.io.paths import File, blaming
+from calkit.task import Task
 from calkit.utils import checks
 
 
@@ -163,7 +164,7 @@ class _Job:
             return labels.own_classes()
         if names := labels.classes_of(self.layout.score_columns, self.classes):
             return names
-        scores = checks.as_scores(self.result.logits, self.result.probs).numpy()
+        scores = Task().read_scores(self.result.logits, self.result.probs).numpy()
         names = labels.own_classes()
         require_column_order(names, align_labels(labels.numbered(names), labels, self.nodes).numpy(), scores)
         return names

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from calkit.metrics import Bins, read_predictions
+from calkit.task import Task
 
 if TYPE_CHECKING:
     from calkit.graph import Graph
@@ -32,7 +33,7 @@ def diagnostics(
 
     `details`, `history` and `expert_names` are a mixture's, and add the plots of its experts.
     """
-    forecasts = read_predictions(labels, probs, None, nodes, graph, multilabel).forecasts
+    forecasts = read_predictions(labels, probs, None, nodes, graph, Task.of(multilabel)).forecasts
     data: dict[str, Any] = {
         "multilabel": multilabel,
         "reliability": _totals([forecast.width_bins for forecast in forecasts]),

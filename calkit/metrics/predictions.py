@@ -4,29 +4,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from calkit.errors import InputError
+from calkit.graph import Graph
 from calkit.metrics.bins import WIDTH_BINS, Integers, width_bin
 from calkit.metrics.forecast import Forecast
 from calkit.metrics.rows import blocks_of, score_rows
-from calkit.utils.checks import (
-    as_labels,
-    as_logits,
-    as_nodes,
-    as_probs,
-    as_scores,
-    as_table,
-    as_tensor,
-    require_one_of,
-)
-
-if TYPE_CHECKING:
-    from calkit.graph import Graph
+from calkit.task import Task
+from calkit.utils.checks import as_labels, as_logits, as_nodes, as_table, as_tensor, require_one_of
 
 
 @dataclass
@@ -95,24 +85,24 @@ class MultiLabel(Predictions):
         return sum(totals) / sum(len(forecast.outcome) for forecast in self.forecasts)
 
     def accuracy(self) -> float:
-        return self._per_known_label(((f.probability > 0.5) == f.outcome).sum() for f in self.forecasts)
+        return self._per_known_label(int(((f.probability > 0.5) == f.outcome).sum()) for f in self.forecasts)
 
     def brier(self) -> float:
         return self._per_known_label(np.square(f.probability - f.outcome).sum() for f in self.forecasts)
 
     def nll(self) -> float:
-        logits = self.table if self.is_logits else as_scores(None, self.table, multilabel=True)
+        logits = self.table if self.is_logits else Task.of(multilabel=True).read_scores(None, self.table)
         losses = binary_cross_entropy_with_logits(logits, self.labels.to(logits), reduction="none")
         return losses.numpy().mean(where=self.labels.numpy() >= 0, dtype=np.float64)
 
 
 def read_predictions(
-    labels: Any, probs: Any, logits: Any, nodes: Any, graph: "Graph | None", multilabel: bool
+    labels: Any, probs: Any, logits: Any, nodes: Any, graph: Graph | None, task: Task
 ) -> MultiClass | MultiLabel:
     """Check the arguments of `evaluate` and keep the chosen rows."""
     require_one_of(logits, probs)
     is_logits = probs is None
-    if is_logits and nodes is None and not multilabel:
+    if is_logits and nodes is None and not task.multilabel:
         logits = as_tensor(logits, "logits")
         if (table := as_table(logits, "logits")[0]).shape[1] > 1:
             # Every row is scored, so one pass over the table serves its check too.
@@ -120,24 +110,22 @@ def read_predictions(
             scored = MultiClass(table.cpu(), True, truth, _in_degree(graph, len(table)))
             as_logits(logits, ends=scored.ends)
             return scored
-    table = as_logits(logits, multilabel=multilabel) if is_logits else as_probs(probs, multilabel=multilabel)
+    table = task.read_logits(logits) if is_logits else task.read_probs(probs)
     n, classes = table.shape
     chosen = None if nodes is None else as_nodes(nodes, n, "nodes").cpu()
-    truth = as_labels(labels, chosen, n, classes, multilabel=multilabel).cpu()
-    if multilabel and truth.max() < 0:
+    truth = task.read_labels(labels, chosen, n, classes).cpu()
+    if truth.max() < 0:
         raise InputError("Every label of the chosen nodes is missing, so there is nothing to score.")
     degree = _in_degree(graph, n)
     if chosen is not None:
         table = table.index_select(0, chosen.to(table.device))
         degree = None if degree is None else degree[chosen.numpy()]
-    return (MultiLabel if multilabel else MultiClass)(table.cpu(), is_logits, truth, degree)
+    return (MultiLabel if task.multilabel else MultiClass)(table.cpu(), is_logits, truth, degree)
 
 
-def _in_degree(graph: "Graph | None", n: int) -> Integers | None:
+def _in_degree(graph: Graph | None, n: int) -> Integers | None:
     if graph is None:
         return None
-    from calkit.graph import Graph
-
     if not isinstance(graph, Graph):
         raise InputError(f"graph must be a calkit.Graph or None, but it is a {type(graph).__name__}.")
     if graph.num_nodes != n:

@@ -7,6 +7,7 @@ from calkit.errors import InputError, suggest
 from calkit.metrics.catalog import SCORES
 from calkit.metrics.forecast import Forecast
 from calkit.metrics.predictions import read_predictions
+from calkit.task import Task
 
 if TYPE_CHECKING:
     from calkit.graph import Graph
@@ -60,7 +61,7 @@ def evaluate(
         every answer is right, the degree scores without a graph, `map` for a single-label task.
     """
     names = _chosen_names(metrics)
-    predictions = read_predictions(labels, probs, logits, nodes, graph, multilabel)
+    predictions = read_predictions(labels, probs, logits, nodes, graph, Task.of(multilabel))
     scores = {}
     for name in names:
         if name == ("ece_classwise" if multilabel else "map") or (graph is None and name in _NEED_GRAPH):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,15 +14,16 @@ from calkit.ops import Term
 from calkit.ops.csr import Csr
 from calkit.utils.caching import Caching
 
-Value = TypeVar("Value")
+_CHUNK = 1 << 22  # entries at a time, since indexing copies them to int64
+_NEARLY_ALL = 0.9  # with more of the nodes than this, cutting out the rest saves nothing
 
 
-class Reach(Caching):
+class Neighbourhood(Caching):
     """The neighbours of some batches' rows, and what those batches share."""
 
     def __init__(self, context: Context, rows: Sequence[Tensor | None]) -> None:
         self.context, self.rows = context, rows
-        self.handed_on: dict[Hashable, Any] = {}
+        self.reused: dict[Hashable, Any] = {}
 
     @cached_property
     def sources(self) -> Tensor | None:
@@ -31,9 +32,9 @@ class Reach(Caching):
         for rows in self.rows:
             if rows is None:
                 return None
-            for indices in graph.adjacency.select(rows).indices.split(1 << 22):
+            for indices in graph.adjacency.select(rows).indices.split(_CHUNK):
                 reached[indices] = True
-        return None if reached.sum() > 0.9 * graph.num_nodes else reached.nonzero()[:, 0]
+        return None if reached.sum() > _NEARLY_ALL * graph.num_nodes else reached.nonzero()[:, 0]
 
 
 class Batch(Caching):
@@ -48,14 +49,14 @@ class Batch(Caching):
         self.penalties: list[Tensor] = []  # added to the loss of this pass
         self.details: dict[str, Tensor] = {}  # [rows, ...] tensors for `Prediction.details`
         self.tracked: dict[str, Tensor] = {}  # small tensors for `Calibrator.history`
-        self._reach, self._hands_on = Reach(context, [rows]), False
+        self._neighbourhood, self._stores_shared = Neighbourhood(context, [rows]), False
 
     @classmethod
     def pair(cls, context: Context, training: Tensor, stopping: Tensor) -> tuple["Batch", "Batch"]:
         """Batches for a training pass and a stopping pass that take turns, and can use `shared`."""
         first, second = cls(context, training), cls(context, stopping)
-        first._reach = second._reach = Reach(context, [training, stopping])
-        second._hands_on = True
+        first._neighbourhood = second._neighbourhood = Neighbourhood(context, [training, stopping])
+        second._stores_shared = True
         return first, second
 
     @property
@@ -70,13 +71,15 @@ class Batch(Caching):
     @property
     def sources(self) -> Tensor | None:
         """The sorted indices of nodes that include all neighbours of the rows, or None for all nodes."""
-        return self._reach.sources
+        return self._neighbourhood.sources
 
     @property
     def everywhere(self) -> "Batch":
         """The batch of all nodes, for layers that are more than one hop from the output."""
         return (
-            self if self.rows is None else self._reach.cached(lambda reach: Batch(reach.context), key=Batch)
+            self
+            if self.rows is None
+            else self._neighbourhood.cached(lambda area: Batch(area.context), key=Batch)
         )
 
     def take(self, values: Tensor) -> Tensor:
@@ -90,18 +93,18 @@ class Batch(Caching):
         cut = constant.select if isinstance(constant, Csr) else constant.__getitem__
         return self.cached(lambda _: (constant, cut(self.rows)), key=id(constant))[1]
 
-    def shared(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+    def shared[Value](self, key: Hashable, compute: Callable[[], Value]) -> Value:
         """compute(), which may depend on the weights and the context, but not on dropout, noise or the rows.
 
         A stopping pass and the next training pass have the same weights, so they compute it once.
         """
-        handed_on = self._reach.handed_on
-        if not self._hands_on:
-            return handed_on.pop(key) if key in handed_on else compute()
-        handed_on.pop(key, None)
+        reused = self._neighbourhood.reused
+        if not self._stores_shared:
+            return reused.pop(key) if key in reused else compute()
+        reused.pop(key, None)
         with torch.enable_grad():
-            handed_on[key] = compute()
-        return handed_on[key]
+            reused[key] = compute()
+        return reused[key]
 
     def convolve(
         self,
@@ -115,7 +118,7 @@ class Batch(Caching):
         The inputs have a row for each node. `matrix` is `graph.normalized` unless another is given.
         """
         whole = matrix or self.graph.normalized
-        part = self._reach.cached(lambda reach: whole.select(reach.sources), key=whole)
+        part = self._neighbourhood.cached(lambda area: whole.select(area.sources), key=whole)
         return convolve(part, terms, bias, columns, once=self.once)
 
     def last_hop(self, states: Tensor, matrix: Csr | None = None) -> Csr:

@@ -29,7 +29,7 @@ class Shapes:
     def of(cls, graph: Graph | None, classes: int) -> "Shapes":
         if graph is None:
             return cls(classes)
-        return cls(classes, graph.num_features, max_degree=int((graph.in_degree + graph.out_degree).max()))
+        return cls(classes, graph.num_features, max_degree=int(graph.degree.max()))
 
 
 class Context(Caching):

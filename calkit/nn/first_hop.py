@@ -1,12 +1,13 @@
-"""The first graph convolution of an expert, on the fast path."""
+"""An expert's graph convolutions, on the fast path."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Linear, Module, Parameter
 
 from calkit.nn.batch import Batch
+from calkit.nn.mixture import LastHop
 from calkit.nn.stacked import Input, InputLayer
 from calkit.ops.csr import Csr
 
@@ -27,3 +28,16 @@ class FirstHop(Module):
         return batch.shared(
             (self, matrix), lambda: batch.convolve(self.layer(batch.context), self.bias, matrix=matrix)
         )
+
+
+class GCNExpert(Module):
+    """Two graph convolutions on `inputs`, with ReLU and dropout between: a `FirstHop` and a `LastHop`."""
+
+    replayable = True
+
+    def __init__(self, inputs: Sequence[Input], hidden: int, outputs: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.first, self.last, self.dropout = FirstHop(inputs, hidden), Linear(hidden, outputs), dropout
+
+    def forward(self, batch: Batch) -> LastHop:
+        return LastHop(self.first(batch), self.last.weight.T, self.last.bias, relu=True, dropout=self.dropout)

@@ -68,7 +68,10 @@ class Mixture(Module):
         self.replayable = all(map(is_replayable, [*self.experts, gate]))
 
     def forward(self, batch: Batch) -> Tensor:
-        results = [self._checked(index, expert(batch), batch) for index, expert in enumerate(self.experts)]
+        results = [
+            _output_of(name, expert, batch, self.outputs)
+            for name, expert in zip(self.labels, self.experts, strict=True)
+        ]
         if getattr(self.gate, "reads_outputs", False):
             each = [r.finished(batch, self.training) if isinstance(r, LastHop) else r for r in results]
             results = [result.expand(-1, -1, self.outputs) for result in each]
@@ -76,9 +79,7 @@ class Mixture(Module):
         else:
             indices, weights = self._routed(batch)
         parts = [
-            result.mixed(batch, indices, weights, first, self.training)
-            if isinstance(result, LastHop)
-            else mix(result, indices, weights, first)
+            _weighted(result, batch, indices, weights, first, self.training)
             for result, first in zip(results, accumulate(self.counts, initial=0), strict=False)
         ]
         return sum(parts[1:], parts[0])
@@ -96,27 +97,48 @@ class Mixture(Module):
             batch.tracked["gate_weights"] = _mean_weights(indices, weights, len(self.expert_names))
         return indices, weights
 
-    def _checked(self, index: int, result: Tensor | LastHop, batch: Batch) -> Tensor | LastHop:
-        count, widths = self.counts[index], (1, self.outputs)
-        if isinstance(result, LastHop):
-            shape = result.weight.shape
-            if len(shape) in (2, 3) and shape[:-2].numel() == count and shape[-1] in widths:
-                return result
-            came = f"a LastHop whose weight is {list(shape)}"
-        elif isinstance(result, Tensor):
-            rows = result.shape[0] if result.ndim else None
-            if rows in (batch.size, len(batch.context.logits)) and result[0].numel() in (
-                count,
-                count * self.outputs,
-            ):
-                return batch.take(result).reshape(batch.size, count, -1)
-            came = f"the shape {list(result.shape)}"
-        else:
-            came = type(result).__name__
-        raise PluginError(
-            f"The expert {self.labels[index]} returned {came}. It must give shapes.outputs = {self.outputs} "
-            f"numbers for each of the batch's {batch.size} rows, or for each node of the graph."
-        )
+
+def unmixed(name: str, expert: Module, batch: Batch) -> Tensor:
+    """[rows, 1]: the output of an expert that has no gate; of a stack of experts, their mean."""
+    count = count_of(expert)
+    routing = batch.cached(lambda _: _equal_shares(batch, count), key=(_equal_shares, count))
+    return _weighted(_output_of(name, expert, batch, 1), batch, *routing, 0, expert.training)
+
+
+def _equal_shares(batch: Batch, count: int) -> tuple[Tensor, Tensor]:
+    weights = batch.logits.new_full((batch.size, count), 1 / count)
+    return torch.arange(count, device=weights.device).repeat(batch.size, 1), weights
+
+
+def _weighted(
+    result: Tensor | LastHop, batch: Batch, indices: Tensor, weights: Tensor, first: int, training: bool
+) -> Tensor:
+    if isinstance(result, LastHop):
+        return result.mixed(batch, indices, weights, first, training)
+    return mix(result, indices, weights, first)
+
+
+def _output_of(name: str, expert: Module, batch: Batch, outputs: int) -> Tensor | LastHop:
+    result, count, widths = expert(batch), count_of(expert), (1, outputs)
+    if isinstance(result, LastHop):
+        shape = result.weight.shape
+        if len(shape) in (2, 3) and shape[:-2].numel() == count and shape[-1] in widths:
+            return result
+        came = f"a LastHop whose weight is {list(shape)}"
+    elif isinstance(result, Tensor):
+        rows = result.shape[0] if result.ndim else None
+        if rows in (batch.size, len(batch.context.logits)) and result[0].numel() in (
+            count,
+            count * outputs,
+        ):
+            return batch.take(result).reshape(batch.size, count, -1)
+        came = f"the shape {list(result.shape)}"
+    else:
+        came = type(result).__name__
+    raise PluginError(
+        f"The expert {name} returned {came}. It must give shapes.outputs = {outputs} "
+        f"numbers for each of the batch's {batch.size} rows, or for each node of the graph."
+    )
 
 
 def _mean_weights(indices: Tensor, weights: Tensor, count: int) -> Tensor:

@@ -1,7 +1,8 @@
-"""The one training loop: full-batch Adam with early stopping."""
+"""The one training loop: Adam with early stopping."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +33,7 @@ class Schedule:
 
 
 class _Adam:
-    """torch's fused Adam step, without the optimiser class, whose first use imports the compiler."""
+    """torch's fused Adam step. Its optimiser class would first import the compiler, which takes a second."""
 
     def __init__(self, parameters: list[Tensor], schedule: Schedule) -> None:
         self.parameters = parameters
@@ -69,12 +70,17 @@ class _Snapshot:
 
 
 def descend(
-    module: Module, objective: Callable[[], Tensor], stopping: Callable[[], Tensor], schedule: Schedule
+    module: Module,
+    objective: Callable[..., Tensor],
+    stopping: Callable[[], Tensor],
+    schedule: Schedule,
+    minibatches: Callable[[], Iterable[Any]] | None = None,
 ) -> list[float]:
     """Trains `module`, and returns the stopping value after each epoch. Lower is better.
 
     An epoch is a step on `objective()` in training mode, then `stopping()` in eval mode without gradients.
-    Reading that value is the only wait for a GPU.
+    Reading that value is the only wait for a GPU. With `minibatches`, an epoch has a step on
+    `objective(batch)` for each of `minibatches()`.
     """
     parameters: list[Tensor] = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if not parameters:
@@ -82,17 +88,19 @@ def descend(
 
     def train() -> None:
         module.train()
-        optimiser.step(objective())
+        for loss in [objective()] if minibatches is None else map(objective, minibatches()):
+            optimiser.step(loss)
 
     @torch.no_grad()
     def judge() -> Tensor:
         module.eval()
         return stopping()
 
-    # The twins bake their dropout seeds into torch ops, which a replay would repeat.
+    # The portable ops pass each dropout seed to torch as a constant, so a replay would repeat one mask.
     passes = Passes(train, judge, schedule.replay and parameters[0].is_cpu and runs_natively(parameters[0]))
     values: list[float] = []
-    with recycling(), torch.enable_grad():
+    # Mini-batches differ in size, so their buffers would pile up and never be reused.
+    with nullcontext() if minibatches else recycling(), torch.enable_grad():
         to_beat = math.inf if schedule.least_gain is None else judge().item() - schedule.least_gain
         optimiser, snapshot, best, waited = _Adam(parameters, schedule), _Snapshot(module), math.inf, 0
         while len(values) < schedule.max_epochs and waited != schedule.patience:

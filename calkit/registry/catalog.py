@@ -7,12 +7,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
-import pluggy
-
 from calkit.errors import InputError, PluginError, suggest
 from calkit.registry.discovery import Plugin, installed_plugins, load_plugin
 from calkit.registry.entries import Entry, announced_by
-from calkit.registry.kinds import HOOKS, Hooks
+from calkit.registry.kinds import KINDS, plugin_manager
 
 # What `calkit.register` added. To this process they are as good as installed.
 REGISTERED: list[Plugin] = []
@@ -25,8 +23,7 @@ class Catalog:
     """
 
     def __init__(self, plugins: Iterable[Any] = (), *, strict: bool = True) -> None:
-        self.manager = pluggy.PluginManager("calkit")
-        self.manager.add_hookspecs(Hooks)
+        self.manager = plugin_manager()
         self.failures: dict[str, str] = {}
         self.requested: list[Plugin] = []  # the plugins that `plugins` turned out to be
         self._supplied: dict[tuple[str, str], tuple[Entry, Plugin]] = {}
@@ -93,7 +90,7 @@ class Catalog:
         return list(dict.fromkeys(plugin for _, plugin in self._supplied.values()))
 
     def entries(self, kind: str | None = None) -> list[Entry]:
-        kinds = list(HOOKS) if kind is None else [kind]
+        kinds = list(KINDS) if kind is None else [kind]
         return [self._supplied[key][0] for each in kinds for key in sorted(self._supplied) if key[0] == each]
 
     def entry(self, kind: str, name: str) -> Entry:
@@ -104,7 +101,7 @@ class Catalog:
         if name in self.failures:
             raise PluginError(self.failures[name])
         names = [entry.name for entry in self.entries(kind)]
-        plurals = [hook.removeprefix("calkit_") for k, hook in HOOKS.items() if (k, name) in self._supplied]
+        plurals = [each.plural for each in KINDS.values() if (each.name, name) in self._supplied]
         others = [f" {name!r} is among the {plural}." for plural in plurals]
         raise PluginError(
             f"There is no {kind} {name!r}.{''.join(others) or suggest(name, names)} Choose from "

@@ -15,7 +15,7 @@ from typing import Any
 import xxhash
 
 from calkit.errors import PluginError
-from calkit.registry.kinds import HOOKS, Factories, hookimpl
+from calkit.registry.kinds import KINDS, Factories, hookimpl
 from calkit.registry.plugin_errors import blaming
 
 
@@ -116,7 +116,7 @@ def plugin_of(name: str, factories: Mapping[str, Factories]) -> Plugin:
     """A plugin that announces `factories[kind]`."""
     hooks = ModuleType(name)
     for kind, named in factories.items():
-        setattr(hooks, HOOKS[kind], hookimpl(lambda named=dict(named): named))
+        setattr(hooks, KINDS[kind].hook, hookimpl(lambda named=dict(named): named))
     return Plugin(name, hooks)
 
 

@@ -12,12 +12,9 @@ from torch.nn import Module
 
 from calkit.errors import PluginError, suggest
 from calkit.registry.discovery import Plugin
-from calkit.registry.kinds import HOOKS
+from calkit.registry.kinds import HOOKS, KINDS
 from calkit.registry.options import Option, options_of, unwrapped
 from calkit.registry.plugin_errors import blaming
-
-# What calkit passes to a factory before the options.
-_SUPPLIED = {"expert": ("shapes",), "gate": ("shapes", "count"), "calibrator": (), "loss": ()}
 
 
 @dataclass(frozen=True)
@@ -38,9 +35,10 @@ class Entry:
         with blaming(self.origin, f"to declare the {self.kind} {self.name}"):
             is_factory = self._is_factory()
         if not is_factory:
+            arguments = ", ".join([*KINDS[self.kind].arguments, "**options"])
             raise PluginError(
                 f"The plugin {self.origin} must announce the {self.kind} {self.name} as a class or "
-                f"function that takes ({', '.join([*_SUPPLIED[self.kind], '**options'])}) and makes one."
+                f"function that takes ({arguments}) and makes one."
             )
 
     def _is_factory(self) -> bool:
@@ -68,7 +66,7 @@ class Entry:
 
     @property
     def _supplied(self) -> int:
-        return len(_SUPPLIED[self.kind]) + self.takes_registry
+        return len(KINDS[self.kind].arguments) + self.takes_registry
 
     @cached_property
     def options(self) -> dict[str, Option]:
@@ -83,17 +81,19 @@ def announced_by(plugin: Plugin, manager: pluggy.PluginManager) -> list[Entry]:
             _require_known_hooks(plugin, manager)
             manager.register(plugin.hooks, plugin.name)
             manager.check_pending()
-            for kind, hook in HOOKS.items():
-                for named in getattr(manager.hook, hook)():
+            for kind in KINDS.values():
+                for named in getattr(manager.hook, kind.hook)():
                     if not isinstance(named, Mapping):
-                        raise TypeError(f"{hook} must return a dict of names and factories")
-                    entries += [Entry(kind, name, factory, plugin.name) for name, factory in named.items()]
+                        raise TypeError(f"{kind.hook} must return a dict of names and factories")
+                    entries += [
+                        Entry(kind.name, name, factory, plugin.name) for name, factory in named.items()
+                    ]
     finally:
         if manager.has_plugin(plugin.name):
             manager.unregister(name=plugin.name)
     if not entries:
         raise PluginError(
-            f"The plugin {plugin.name} registers nothing. Decorate one of {', '.join(HOOKS.values())} "
+            f"The plugin {plugin.name} registers nothing. Decorate one of {', '.join(HOOKS)} "
             "with @calkit.hookimpl, and return a dict of names and factories from it."
         )
     return entries
@@ -106,10 +106,10 @@ def _require_known_hooks(plugin: Plugin, manager: pluggy.PluginManager) -> None:
         marks = manager.parse_hookimpl_opts(plugin.hooks, name)
         if marks is None and not name.startswith("calkit_"):
             continue
-        if ((marks and marks["specname"]) or name) not in HOOKS.values():
+        if ((marks and marks["specname"]) or name) not in HOOKS:
             raise PluginError(
-                f"The plugin {plugin.name} has the unknown hook {name}.{suggest(name, HOOKS.values())} "
-                f"The hooks are {', '.join(HOOKS.values())}."
+                f"The plugin {plugin.name} has the unknown hook {name}.{suggest(name, HOOKS)} "
+                f"The hooks are {', '.join(HOOKS)}."
             )
         if marks is None:
             raise PluginError(f"In the plugin {plugin.name}, {name} lacks the decorator @calkit.hookimpl.")

@@ -1,36 +1,55 @@
-"""The four hooks. Each only announces factories by name; ordinary classes do the work."""
+"""The kinds of plugin. Hooks, `register`, the listing and the conformance checks follow from this table."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import pluggy
+from torch.nn import Module
 
-hookspec = pluggy.HookspecMarker("calkit")
+from calkit.registry.configurable import Configurable
+
 hookimpl = pluggy.HookimplMarker("calkit")
 
 Factory = Callable[..., Any]
 Factories = Mapping[str, Factory]
-HOOKS = {
-    "expert": "calkit_experts",
-    "gate": "calkit_gates",
-    "calibrator": "calkit_calibrators",
-    "loss": "calkit_losses",
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A factory of this kind takes `arguments`, then its options, and makes a `product`."""
+
+    name: str
+    plural: str
+    arguments: tuple[str, ...]
+    product: type
+    product_name: str = "torch.nn.Module"
+
+    @property
+    def hook(self) -> str:
+        """It takes no arguments, and returns a dict of names and factories."""
+        return f"calkit_{self.plural}"
+
+    def accepts(self, made: Any) -> bool:
+        return isinstance(made, self.product) and (
+            not isinstance(made, Configurable) or made.plugin_kind == self.name
+        )
+
+
+KINDS = {
+    kind.name: kind
+    for kind in (
+        Kind("expert", "experts", ("shapes",), Module),
+        Kind("gate", "gates", ("shapes", "count"), Module),
+        Kind("calibrator", "calibrators", (), Configurable, "calkit.Calibrator"),
+        Kind("loss", "losses", (), Module),
+    )
 }
+HOOKS = [kind.hook for kind in KINDS.values()]
 
 
-class Hooks:
-    @hookspec
-    def calkit_experts(self) -> Factories | None:
-        """`factory(shapes, **options)` makes a module: batch -> a tensor or a `LastHop`."""
-
-    @hookspec
-    def calkit_gates(self) -> Factories | None:
-        """`factory(shapes, count, **options)` makes a module: batch -> (indices, weights, loss)."""
-
-    @hookspec
-    def calkit_calibrators(self) -> Factories | None:
-        """`factory(**options)` makes a `Calibrator`."""
-
-    @hookspec
-    def calkit_losses(self) -> Factories | None:
-        """`factory(**options)` makes a module: (logits, labels) -> a scalar."""
+def plugin_manager() -> pluggy.PluginManager:
+    manager, hookspec = pluggy.PluginManager("calkit"), pluggy.HookspecMarker("calkit")
+    manager.add_hookspecs(SimpleNamespace(**{hook: hookspec(lambda: None) for hook in HOOKS}))  # type: ignore[arg-type]
+    return manager

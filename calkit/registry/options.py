@@ -19,6 +19,8 @@ Count = Annotated[int, msgspec.Meta(ge=1, le=10**9)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 NonNegative = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Rate = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+Width = Annotated[int, msgspec.Meta(ge=1, le=4096)]
+Depth = Annotated[int, msgspec.Meta(ge=1, le=64)]
 Seed = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 REQUIRED = inspect.Parameter.empty

@@ -1,27 +1,22 @@
-"""Makes the plugins' experts, gates, calibrators and losses by name."""
+"""Makes the plugins' things by name."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import dataclasses
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
 from calkit.errors import InputError, PluginError, suggest
-from calkit.registry.catalog import Catalog
+from calkit.nn.context import Shapes
+from calkit.registry.catalog import REGISTERED, Catalog
+from calkit.registry.configurable import Configurable
+from calkit.registry.discovery import load_plugin, plugin_of
 from calkit.registry.entries import Entry
+from calkit.registry.kinds import KINDS, Factories
 from calkit.registry.options import REQUIRED, options_of, parse_spec, validated
-
-if TYPE_CHECKING:
-    from calkit.calibration.calibrator import Calibrator
-    from calkit.nn.context import Shapes
-
-_ARGUMENTS = "_factory_arguments"
-
-
-def factory_arguments(model: "Calibrator") -> dict[str, Any] | None:
-    """What the function that made `model` was given. None if its class did, whose fields say it all."""
-    return vars(model).get(_ARGUMENTS)
+from calkit.task import Task
 
 
 class Registry(Catalog):
@@ -42,79 +37,99 @@ class Registry(Catalog):
         given: Mapping[str, Any] = {},
     ) -> Any:
         """Calls a factory. An `offered` option counts where the factory takes it and nothing else sets it."""
-        entry, options = self.prepare(kind, spec, **given)
+        entry, chosen = self.prepare(kind, spec, **given)
+        if KINDS[kind].product is Configurable:
+            offered = {**offered, **_preset_options(entry, chosen.get("preset"))}
         taken = {name: value for name, value in offered.items() if name in entry.options}
-        options = self.prepare(kind, entry.name, **taken)[1] | options
+        options = self.prepare(kind, entry.name, **taken)[1] | chosen
         for name, option in entry.options.items():
             if option.default is REQUIRED and name not in options:
                 raise InputError(
                     f"The {kind} {entry.name} needs the option {name}: {entry.name}:{name}=VALUE."
                 )
         made = entry.factory(*[self] * entry.takes_registry, *arguments, **options)
-        if kind != "calibrator" and not isinstance(made, Module):
+        if not KINDS[kind].accepts(made):
             raise PluginError(
-                f"The {kind} {entry.name} must be a torch.nn.Module, not {type(made).__name__}."
+                f"The {kind} {entry.name} must be a {KINDS[kind].product_name}, not {type(made).__name__}."
             )
+        if isinstance(made, Configurable):
+            made.bind(entry.name, self, None if isinstance(entry.factory, type) else chosen)
         return made
 
-    def calibrator(self, spec: str, /, **options: Any) -> "Calibrator":
-        from calkit.calibration.calibrator import Calibrator
-
-        entry, options = self.prepare("calibrator", spec, **options)
-        presets, preset = getattr(entry.factory, "presets", {}), options.get("preset")
-        if preset is not None and preset not in presets:
-            listing = f"Choose from {', '.join(presets)}." if presets else "It has none."
-            raise InputError(f"{entry.name} has no preset {preset!r}.{suggest(preset, presets)} {listing}")
-        model = self.create("calibrator", entry.name, offered=presets.get(preset, {}), given=options)
-        if not isinstance(model, Calibrator):
-            raise PluginError(
-                f"The calibrator {entry.name} must be a calkit.Calibrator, not {type(model).__name__}."
-            )
-        model.name, model.registry = entry.name, self
-        vars(model)[_ARGUMENTS] = None if isinstance(entry.factory, type) else options
-        model.validate()
-        return model
-
-    def recreate(self, name: str, options: dict[str, Any], arguments: dict[str, Any] | None) -> "Calibrator":
-        """A calibrator like the one that had these `options`, and these `factory_arguments`."""
-        entry = self.entry("calibrator", name)
+    def recreate(
+        self, kind: str, name: str, options: dict[str, Any], arguments: dict[str, Any] | None
+    ) -> Any:
+        """A product like the one that had these `options`, and these `factory_arguments`."""
         if arguments is None:
-            arguments = {key: value for key, value in options.items() if key in entry.options}
-        model = self.calibrator(name, **arguments)
+            arguments = {
+                key: value for key, value in options.items() if key in self.entry(kind, name).options
+            }
+        made = self.create(kind, name, given=arguments)
         if others := {key: value for key, value in options.items() if key not in arguments}:
-            vars(model).update(validated(others, options_of(type(model), 0), f"the calibrator {name}"))
-            model.validate()
-        return model
+            vars(made).update(validated(others, options_of(type(made), 0), f"the {kind} {name}"))
+            made.validate()
+        return made
 
-    def expert(self, spec: str, shapes: "Shapes", /, **options: Any) -> Module:
+    def calibrator(self, spec: str, /, **options: Any) -> Any:
+        return self.create("calibrator", spec, given=options)
+
+    def expert(self, spec: str, shapes: Shapes, /, **options: Any) -> Module:
         return self.create("expert", spec, shapes, given=options)
 
-    def gate(self, spec: str, shapes: "Shapes", count: int, /, **options: Any) -> Module:
+    def gate(self, spec: str, shapes: Shapes, count: int, /, **options: Any) -> Module:
         return self.create("gate", spec, shapes, count, given=options)
 
     def loss(self, spec: str, /, **options: Any) -> Module:
         return self.create("loss", spec, given=options)
 
     def loss_for(
-        self,
-        spec: str,
-        labels: Tensor,
-        classes: int,
-        multilabel: bool = False,
-        preset: str | None = None,
-        **options: Any,
+        self, spec: str, task: Task, labels: Tensor, columns: int, preset: str | None = None, **options: Any
     ) -> Module:
         """A loss for `labels`, which is given their `prior`, `multilabel` and `preset` if it takes them."""
         entry = self.prepare("loss", spec)[0]
-        if multilabel and "multilabel" not in entry.options:
+        if task.multilabel and "multilabel" not in entry.options:
             raise InputError(
                 f"The loss {entry.name} cannot serve a multi-label task: it has no option multilabel."
             )
-        offered: dict[str, Any] = {"multilabel": multilabel, "preset": preset}
+        offered: dict[str, Any] = {"multilabel": task.multilabel, "preset": preset}
         if "prior" in entry.options:
-            known = (labels >= 0).sum(0).clamp(min=1).double()
-            counts = (
-                (labels > 0).sum(0) if multilabel else torch.bincount(labels[labels >= 0], minlength=classes)
-            )
-            offered["prior"] = counts / known
+            offered["prior"] = task.class_shares(labels, columns)
         return self.create("loss", spec, offered=offered, given=options).to(labels.device)
+
+
+def _preset_options(entry: Entry, preset: str | None) -> Mapping[str, Any]:
+    presets = getattr(entry.factory, "presets", {})
+    if preset is not None and preset not in presets:
+        listing = f"Choose from {', '.join(presets)}." if presets else "It has none."
+        raise InputError(f"{entry.name} has no preset {preset!r}.{suggest(preset, presets)} {listing}")
+    return presets.get(preset, {})
+
+
+@cache
+def default_registry() -> Registry:
+    return Registry()
+
+
+def registry_with(plugins: Iterable[Any]) -> Registry:
+    return Registry(plugins) if plugins else default_registry()
+
+
+def register(*plugins: Any, replace: bool = False, **factories: Factories) -> None:
+    """Adds plugins for the rest of this process, or factories by kind and name: `experts={"mine": Mine}`.
+
+    `replace` lets them take names that others have.
+    """
+    kinds = {kind.plural: kind.name for kind in KINDS.values()}
+    for plural in factories.keys() - kinds.keys():
+        raise InputError(f"register takes {', '.join(kinds)}, not {plural}.{suggest(plural, kinds)}")
+    added = [load_plugin(source) for source in plugins]
+    if any(factories.values()) or not added:
+        added.append(
+            plugin_of("calkit.register", {kinds[plural]: named for plural, named in factories.items()})
+        )
+    added = [dataclasses.replace(plugin, replaces=replace) for plugin in added]
+    trial = Registry()
+    for plugin in added:
+        trial.add(plugin, again=True)
+    REGISTERED.extend(added)
+    default_registry.cache_clear()

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from calkit.experiment.config import NO_SHIFT, UNCALIBRATED
 from calkit.metrics.catalog import SCORES, Score
 
 Row = Mapping[str, Any]
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
-UNCALIBRATED, NO_SHIFT = "uncalibrated", "none"
 LEVEL, FEWEST_RUNS = 0.05, 3
 # A smaller lead is rounding, however consistent it is.
 _ROUNDING = 1e-6

@@ -37,4 +37,4 @@ def swap_features(graph: Graph, share: float, seed: int) -> Graph:
         changes.data *= random.random(changes.nnz, np.float32) < share
         return graph.with_features(own + changes)
     swapped = torch.from_numpy(random.random(graph.features.shape, np.float32) < share).to(graph.device)
-    return graph.with_features(graph.features[donors].where(swapped, graph.features))
+    return graph.with_features(graph.features[torch.from_numpy(donors)].where(swapped, graph.features))

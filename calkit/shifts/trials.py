@@ -11,7 +11,7 @@ from torch import Tensor
 
 from calkit.collections.graphset import GraphSet
 from calkit.data.dataset import Dataset
-from calkit.data.splits import Split, labelled_items, random_split
+from calkit.data.splits import Split, labelled_items
 from calkit.errors import InputError, suggest
 from calkit.registry.options import options_of, parse_spec, validated
 from calkit.shifts.perturb import remove_edges, swap_features
@@ -20,7 +20,7 @@ Data = Dataset | GraphSet
 Shifted = dict[str, tuple[Data, Tensor]]
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
-GRAPH_CUTS = (0.6, 0.8)
+DOMAIN_CUTS = (0.6, 0.8)
 DAMAGES = {"edges": remove_edges, "noise": swap_features}
 DOMAINS = ("size", "degree")
 SHIFT_OPTIONS = {"resolution": ()} | dict.fromkeys(DOMAINS, ("test",)) | dict.fromkeys(DAMAGES, ("strength",))
@@ -72,7 +72,7 @@ def make_trial(data: Data, shifts: Sequence[str], seed: int, split: Split | None
         split, held_out = domain_split(_domain_values(data, domains[0]), data.labels, seed)
         shifted[domains[0].name] = (data, held_out)
     elif split is None:
-        split = _usual_split(data, seed)
+        split = data.usual_split(seed)
     for shift in parsed:
         if shift.name == "resolution":
             shifted["resolution"] = _other_resolution(data, split.test)
@@ -98,7 +98,7 @@ def domain_split(values: Tensor, labels: Tensor, seed: int) -> tuple[Split, Tens
             f"A size or degree shift needs 10 or more labelled items that differ in it, but of these "
             f"{len(items)} too few do. Try the edges or noise shift."
         )
-    familiar, unfamiliar = (cuts[np.abs(cuts - share * len(items)).argmin()] for share in GRAPH_CUTS)
+    familiar, unfamiliar = (cuts[np.abs(cuts - share * len(items)).argmin()] for share in DOMAIN_CUTS)
     shuffled = np.random.default_rng(seed).permutation(items[:familiar])
     parts = [*np.split(shuffled, [-2 * tenth, -tenth]), items[unfamiliar:]]
     *inside, held_out = (torch.from_numpy(np.sort(part)) for part in parts)
@@ -107,37 +107,26 @@ def domain_split(values: Tensor, labels: Tensor, seed: int) -> tuple[Split, Tens
 
 def _domain_values(data: Data, shift: Shift) -> Tensor:
     """Each item's size or degree (a graph's is its mean degree), signed so that the lowest are held out."""
-    if isinstance(data, GraphSet):
-        edges = data.graph.adjacency.offsets[data.offsets].diff()
-        values = data.sizes if shift.name == "size" else edges.double() / data.sizes
-    elif shift.name == "size" or data.graph is None:
+    values = data.sizes if shift.name == "size" else data.degrees
+    if values is None:
         needs = "a set of graphs" if shift.name == "size" else "edges"
         raise InputError(f"The {shift.name} shift needs {needs}, which {data.name} does not have.")
-    else:
-        values = data.graph.in_degree
     return values if shift.test == "low" else -values
 
 
-def _usual_split(data: Data, seed: int) -> Split:
-    if isinstance(data, GraphSet):
-        return data.partition or random_split(data.labels, seed, GRAPH_CUTS)
-    return random_split(data.labels, seed)
-
-
 def _other_resolution(data: Data, test: Tensor) -> tuple[Data, Tensor]:
-    if not isinstance(data, GraphSet) or data.other_resolution is None:
+    if data.other_resolution is None:
         raise InputError(
             f"The resolution shift needs graphs at two resolutions, which {data.name} does not have. "
             "Use digits, or CelebA with a list_landmarks_68.txt."
         )
-    return data.other_resolution.subset(test), torch.arange(len(test))
+    return data.other_resolution.around(test)
 
 
 def _damaged(data: Data, test: Tensor, shift: Shift, seed: int) -> Shifted:
     if data.graph is None:
         raise InputError(f"The {shift.name} shift needs edges, which {data.name} does not have.")
-    if isinstance(data, GraphSet):
-        data, test = data.subset(test), torch.arange(len(test))
+    data, test = data.around(test)
     damage = DAMAGES[shift.name]
     return {
         f"{shift.name} {share:g}": (replace(data, graph=damage(data.graph, share, seed)), test)

@@ -11,12 +11,13 @@ from torch.nn import Module
 from torch.nn.functional import cross_entropy
 
 from calkit.calibration.calibrator import Calibrator
-from calkit.calibration.file_format import load_calibrator
 from calkit.calibration.iterative import IterativeCalibrator
+from calkit.calibration.loading import load_calibrator
 from calkit.calibration.problem import Problem, problems_of
 from calkit.errors import InputError
 from calkit.nn.context import Shapes
 from calkit.ops.replay import is_replayable
+from calkit.task import Task
 from calkit.testing import samples
 from calkit.testing.probes import (
     require,
@@ -59,7 +60,7 @@ def _require_finite_on(subject: Subject, sample: Sample) -> None:
 
 def _untrained(model: Calibrator) -> tuple[Module, Problem]:
     sample = ordinary()
-    (problem,) = problems_of(sample.graph, sample.logits, sample.labels, **sample.nodes, multilabel=False)
+    (problem,) = problems_of(Task(), sample.graph, sample.logits, sample.labels, **sample.nodes)
     module = model.build(Shapes.of(sample.graph, CLASSES))
     problem.context.adapt(module)
     if isinstance(model, IterativeCalibrator):

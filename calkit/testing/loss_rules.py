@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from calkit.ops.replay import is_replayable
+from calkit.task import Task
 from calkit.testing import samples
 from calkit.testing.probes import (
     gradients_of,
@@ -24,7 +25,9 @@ RULES = Rules()
 
 def _made(subject: Subject, labels: Tensor | None = None) -> Module:
     labels = ordinary().labels if labels is None else labels
-    return subject.registry.loss_for(subject.entry.name, labels, CLASSES, labels.ndim == 2, **subject.options)
+    return subject.registry.loss_for(
+        subject.entry.name, Task.of(labels.ndim == 2), labels, CLASSES, **subject.options
+    )
 
 
 def _gradient(loss: Module, logits: Tensor, labels: Tensor) -> Tensor:

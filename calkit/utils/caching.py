@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any, Self, TypeVar
-
-Value = TypeVar("Value")
+from typing import Any, Self
 
 
 class Caching:
-    def cached(self, function: Callable[[Self], Value], key: Hashable = None) -> Value:
+    def cached[Value](self, function: Callable[[Self], Value], key: Hashable = None) -> Value:
         """function(self), computed once. Give a `key` if the function is made anew for each call."""
         key = function if key is None else key
         if key not in self._derived:

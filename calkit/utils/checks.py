@@ -10,11 +10,16 @@ from torch import Tensor
 
 from calkit.errors import CalibrationWarning, InputError
 
+UNKNOWN = -1
+_IGNORE_INDEX = -100  # what torch's losses take for an unknown label
 MAX_NODES = 500_000_000
 MAX_EDGES = 20_000_000_000
 MAX_CLASSES = 100_000
 # Products of two logits, and their sums, must stay finite in float32.
 MAX_LOGIT = 1e15
+_FAR_FROM_ZERO = 1e3  # from here on float32 rounds a logit by more than 1e-5
+_JUST_OVER_ONE = 1 + 1e-6
+_MAYBE_LOGITS = "If these are logits, pass them as logits= (--logits on the command line)."
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
@@ -105,46 +110,59 @@ def _row_off_one(table: Tensor, rounding: float) -> int | None:
     return None if max(1 - low, high - 1) <= tolerance else first_true((sums - 1).abs() > tolerance * 0.999)
 
 
-def as_logits(logits: Any, *, multilabel: bool = False, ends: tuple[float, float] | None = None) -> Tensor:
+def _require_moderate(table: Tensor, low: float, high: float) -> None:
+    """Refuses logits whose least and largest entries are these, if they are NaN or too large."""
+    if not -MAX_LOGIT <= low <= high <= MAX_LOGIT:
+        require_finite(table, "logits")
+        row = first_true(table.abs() > MAX_LOGIT)
+        raise InputError(f"logits has a value beyond ±{MAX_LOGIT:g}, first in row {row}.")
+
+
+def as_log_odds(logits: Any) -> Tensor:
+    """Finite [N, L] logits, each of a label of its own."""
+    table = as_table(logits, "logits")[0]
+    _require_moderate(table, *_ends(table))
+    return table
+
+
+def as_logits(logits: Any, *, ends: tuple[float, float] | None = None) -> Tensor:
     """Finite [N, K] logits. One column is read as the log-odds of the second of two classes.
 
     A caller that has the least and the largest entry, as `ends`, spares a pass over the table.
     """
     table, rounding = as_table(logits, "logits")
     low, high = ends or _ends(table)
-    if not -MAX_LOGIT <= low <= high <= MAX_LOGIT:
-        require_finite(table, "logits")
-        row = first_true(table.abs() > MAX_LOGIT)
-        raise InputError(f"logits has a value beyond ±{MAX_LOGIT:g}, first in row {row}.")
-    if table.shape[1] == 1 and not multilabel:
+    _require_moderate(table, low, high)
+    if table.shape[1] == 1:
         return torch.cat([torch.zeros_like(table), table], dim=1)
-    if not multilabel and low >= 0 and high < 1.01 and _row_off_one(table, rounding) is None:
+    if low >= 0 and high < 1.01 and _row_off_one(table, rounding) is None:
         warnings.warn(
             "Every row of logits is non-negative and sums to 1. If these are probabilities, "
             "pass them as probs= (--probs on the command line).",
             CalibrationWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     return table
 
 
-def as_probs(probs: Any, *, multilabel: bool = False) -> Tensor:
-    """[N, K] probabilities. One column is read as the probability of the second of two classes."""
+def as_fractions(probs: Any) -> tuple[Tensor, float]:
+    """A table of numbers from 0 to 1, and the rounding error of the type in which it came."""
     table, rounding = as_table(probs, "probs")
-    hint = "If these are logits, pass them as logits= (--logits on the command line)."
     low, high = _ends(table)
-    if not (low >= 0 and high <= 1 + 1e-6):
+    if not (low >= 0 and high <= _JUST_OVER_ONE):
         require_finite(table, "probs")
-        row = first_true((table < 0) | (table > 1 + 1e-6))
-        raise InputError(f"probs has a value outside [0, 1], first in row {row}. {hint}")
-    if high > 1:
-        table = table.clamp(max=1)
-    if multilabel:
-        return table
+        row = first_true((table < 0) | (table > _JUST_OVER_ONE))
+        raise InputError(f"probs has a value outside [0, 1], first in row {row}. {_MAYBE_LOGITS}")
+    return table.clamp(max=1) if high > 1 else table, rounding
+
+
+def as_probs(probs: Any) -> Tensor:
+    """[N, K] probabilities. One column is read as the probability of the second of two classes."""
+    table, rounding = as_fractions(probs)
     if table.shape[1] == 1:
         return torch.cat([1 - table, table], dim=1)
     if (off := _row_off_one(table, rounding)) is not None:
-        raise InputError(f"Row {off} of probs sums to {table[off].sum():.6g}, not 1. {hint}")
+        raise InputError(f"Row {off} of probs sums to {table[off].sum():.6g}, not 1. {_MAYBE_LOGITS}")
     return table
 
 
@@ -153,25 +171,16 @@ def require_one_of(logits: Any, probs: Any) -> None:
         raise InputError("Pass exactly one of logits and probs.")
 
 
-def as_scores(logits: Any, probs: Any, *, multilabel: bool = False) -> Tensor:
-    """Logits, from whichever of the two was given."""
-    require_one_of(logits, probs)
-    if probs is None:
-        table = as_logits(logits, multilabel=multilabel)
-        return table if multilabel or table.dtype != torch.float64 else _near_zero(table)
-    table = as_probs(probs, multilabel=multilabel)
-    log_probs = table.clamp(min=torch.finfo(torch.float32).tiny).log()
-    if not multilabel:
-        return log_probs
-    return log_probs - (1 - table).clamp(min=torch.finfo(table.dtype).eps / 4).log()
+def floored_log(probs: Tensor) -> Tensor:
+    return probs.clamp(min=torch.finfo(torch.float32).tiny).log()
 
 
-def _near_zero(logits: Tensor) -> Tensor:
-    """Shifts each row that lies far from 0, where float32 would round away the differences within it."""
-    if largest_magnitude(logits) < 1e3:
+def near_zero(logits: Tensor) -> Tensor:
+    """Shifts each float64 row that lies far from 0, where float32 would round away its differences."""
+    if logits.dtype != torch.float64 or largest_magnitude(logits) < _FAR_FROM_ZERO:
         return logits
     top = logits.amax(1, keepdim=True)
-    return logits - torch.where(top.abs() < 1e3, 0, top)
+    return logits - torch.where(top.abs() < _FAR_FROM_ZERO, 0, top)
 
 
 def as_nodes(nodes: Any, n: int, name: str, *, allow_empty: bool = False) -> Tensor:
@@ -212,36 +221,45 @@ def _as_indices(chosen: Tensor, n: int, name: str) -> Tensor:
     return indices
 
 
-def as_labels(
-    labels: Any, nodes: Tensor | None, n: int, classes: int, *, multilabel: bool = False, name: str = "labels"
-) -> Tensor:
-    """The int64 labels of `nodes` (of all nodes if None). No other label is read.
-
-    With `multilabel` they form a [nodes, classes] table of 0, 1 and -1 (missing).
-    """
+def as_labels(labels: Any, nodes: Tensor | None, n: int, classes: int, name: str = "labels") -> Tensor:
+    """The int64 classes of `nodes` (of all nodes if None). No other label is read."""
     table = as_tensor(labels, name)
-    if multilabel and table.ndim == 1:
-        table = table[:, None]
-    elif not multilabel and table.ndim == 2 and table.shape[1] == 1:
-        table = table[:, 0]
-    expected = (n, classes) if multilabel else (n,)
-    if table.shape != expected:
+    table = table[:, 0] if table.ndim == 2 and table.shape[1] == 1 else table
+    if table.shape != (n,):
         hint = " For several labels per item pass multilabel=True; for one-hot rows, their argmax."
         hint = hint if table.shape == (n, classes) else ""
-        raise InputError(f"{name} has the shape {list(table.shape)}, but {list(expected)} is needed.{hint}")
+        raise InputError(f"{name} has the shape {list(table.shape)}, but [{n}] is needed.{hint}")
+    return _labels_within(table, nodes, 0, classes - 1, name)
+
+
+def as_label_table(labels: Any, nodes: Tensor | None, n: int, columns: int) -> Tensor:
+    """The [nodes, columns] labels of a multi-label task: 0, 1 and -1 (missing)."""
+    table = as_tensor(labels, "labels")
+    table = table[:, None] if table.ndim == 1 else table
+    if table.shape != (n, columns):
+        raise InputError(f"labels has the shape {list(table.shape)}, but {[n, columns]} is needed.")
+    return _labels_within(table, nodes, UNKNOWN, 1, "labels")
+
+
+def _labels_within(table: Tensor, nodes: Tensor | None, lowest: int, highest: int, name: str) -> Tensor:
     if nodes is not None:
         table = table.index_select(0, nodes.to(table.device))
-    values = as_integers(table.nan_to_num(-1) if table.is_floating_point() else table, name).long()
-    lowest, highest = (-1, 1) if multilabel else (0, classes - 1)
+    values = _whole_labels(table, name)
     low, high = _ends(values) if values.numel() else (lowest, highest)
     if low < lowest or high > highest:
         wrong = (values < lowest) | (values > highest)
         row, label = first_true(wrong), int(values[wrong][0])
         node = row if nodes is None else int(nodes[row])
-        if label == -1:
+        if label == UNKNOWN:
             raise InputError(f"Node {node} has no label, but it is among the chosen nodes.")
         raise InputError(f"Node {node} has the label {label}, but {name} must be from 0 to {highest}.")
     return values
+
+
+def _whole_labels(table: Tensor, name: str) -> Tensor:
+    values = as_integers(table.nan_to_num(UNKNOWN) if table.is_floating_point() else table, name).long()
+    is_signed = values.numel() and values.min() < UNKNOWN
+    return values.masked_fill(values == _IGNORE_INDEX, UNKNOWN) if is_signed else values
 
 
 def as_known(known: Any, n: int, classes: int) -> Tensor:
@@ -249,10 +267,7 @@ def as_known(known: Any, n: int, classes: int) -> Tensor:
     table = as_tensor(known, "known")
     if table.numel() != n or table.ndim > 2:
         raise InputError(f"known has the shape {list(table.shape)}, but there are {n} nodes.")
-    table = table.reshape(n).double()
-    nodes = ((table != -1) & ~table.isnan()).nonzero()[:, 0]
-    labels = torch.full((n,), -1, device=table.device)
-    return labels.index_copy_(0, nodes, as_labels(table, nodes, n, classes, name="known"))
+    return _labels_within(table.reshape(n), None, UNKNOWN, classes - 1, "known").clone()
 
 
 def require_disjoint(**node_sets: Tensor | None) -> None:

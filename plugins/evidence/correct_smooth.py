@@ -1,5 +1,6 @@
 """Correct and Smooth (Huang et al., ICLR 2021), followed by temperature scaling."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
@@ -11,7 +12,9 @@ from torch.nn.functional import one_hot
 import calkit
 from calkit import Batch, Context, Csr, Problem, Rate, Shapes
 from calkit_plugins.evidence.stacking import Group, blend, floored, stack
-from calkit_plugins.sources.known_labels import FOLDS, Scene
+from calkit_plugins.sources.known_labels import FOLDS, KnownLabels
+
+_LARGEST_SCALE = 1000  # beyond it no error has arrived, and the method leaves the row unscaled
 
 
 @dataclass(frozen=True)
@@ -32,45 +35,59 @@ class Propagation:
         errors = (labels - probs) * seen
         spread = self.spread(matrix, errors, self.correction, -1)
         scale = errors.abs().sum() / seen.sum().clamp(min=1) / spread.abs().sum(1, keepdim=True)
-        corrected = probs + torch.where(scale <= 1000, scale, 1) * spread
+        corrected = probs + torch.where(scale <= _LARGEST_SCALE, scale, 1) * spread
         return self.spread(matrix, torch.where(seen, labels, corrected), self.smoothing, 0)
 
     def log_probs(self, batch: Batch, probs: Tensor) -> Tensor:
-        """Unknown rows hear all labels. Known rows hear those of the other folds, and so never their own."""
+        """Known labels are split into folds, and a known row's result leaves out its own fold."""
         known, scores = batch.context.known, torch.empty_like(batch.logits)
-        fold = torch.where(known >= 0, Scene(batch).folds, FOLDS)
+        fold = torch.where(known >= 0, KnownLabels(batch).folds, FOLDS)
         for part in batch.take(fold).unique():
-            heard = self(batch.graph.normalized, probs, known.masked_fill(fold == part, -1))
-            scores = torch.where(batch.take(fold == part)[:, None], batch.take(heard), scores)
+            spread = self(batch.graph.normalized, probs, known.masked_fill(fold == part, -1))
+            scores = torch.where(batch.take(fold == part)[:, None], batch.take(spread), scores)
         return (scores + 1e-6).log().log_softmax(1)
 
 
 class Smoothed(torch.nn.Module):
-    """Under a paper preset ln g / T, for the smoothed probabilities g.
-
-    Otherwise g is made from temperature scaling's p, and the two are weighed: a ln p + b ln g.
-    """
+    """Weighs temperature scaling's p against g, which is p corrected and smoothed: a ln p + b ln g."""
 
     temperature: Tensor
     weight: Tensor
     trust: Tensor
 
-    def __init__(self, propagation: Propagation, released: bool) -> None:
+    def __init__(self, propagation: Propagation) -> None:
         super().__init__()
-        self.propagation, self.released = propagation, released
+        self.propagation = propagation
         self.register_buffer("temperature", torch.ones(()))
         self.register_buffer("weight", torch.zeros(2))
         self.register_buffer("trust", torch.zeros(()))
 
-    def columns(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        log_probs = (batch.context.logits / (1 if self.released else self.temperature)).log_softmax(1)
+    def columns(self, batch: Batch, temperature: Tensor | float) -> tuple[Tensor, Tensor]:
+        log_probs = (batch.context.logits / temperature).log_softmax(1)
         return batch.take(log_probs), self.propagation.log_probs(batch, log_probs.exp())
 
     def forward(self, batch: Batch) -> Tensor:
-        own, smoothed = self.columns(batch)
-        if self.released:
-            return smoothed / self.temperature
+        own, smoothed = self.columns(batch, self.temperature)
         return blend(own + self.weight[0] * floored(own) + self.weight[1] * smoothed, own, self.trust)
+
+    def fit(self, problem: Problem, temperature_of: Callable[[Problem], Tensor]) -> None:
+        self.temperature.copy_(temperature_of(problem))
+        own, smoothed = self.columns(problem.batch(problem.calibration), self.temperature)
+        labels = problem.labels[problem.calibration]
+        (weight,), trust = stack(own, [Group([floored(own), smoothed], spread=0.5)], labels)
+        self.weight.copy_(weight)
+        self.trust.copy_(trust)
+
+
+class ReleasedSmoothed(Smoothed):
+    """ln g / T, where g is made from the classifier's own probabilities."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.columns(batch, 1.0)[1] / self.temperature
+
+    def fit(self, problem: Problem, temperature_of: Callable[[Problem], Tensor]) -> None:
+        smoothed = self.columns(problem.batch(problem.calibration), 1.0)[1]
+        self.temperature.copy_(temperature_of(problem.with_logits(smoothed)))
 
 
 class CorrectAndSmooth(calkit.Calibrator):
@@ -88,22 +105,14 @@ class CorrectAndSmooth(calkit.Calibrator):
     presets: ClassVar = calkit.paper_presets(steps=50)
 
     def build(self, shapes: Shapes) -> torch.nn.Module:
-        return Smoothed(Propagation(self.steps, self.correction, self.smoothing), self.released)
+        propagation = Propagation(self.steps, self.correction, self.smoothing)
+        return (ReleasedSmoothed if self.released else Smoothed)(propagation)
 
     def memory_needed(self, shapes: Shapes, context: Context) -> float:
         return 12 * super().memory_needed(shapes, context)
 
     def solve(self, module: Smoothed, problem: Problem) -> None:
-        batch, labels = problem.batch(problem.calibration), problem.labels[problem.calibration]
-        if self.released:
-            rows = torch.arange(len(labels), device=labels.device)
-            problem = Problem(Context(None, module.columns(batch)[1]), rows, rows[:0], labels)
-        module.temperature.copy_(self.delegate("ts", problem).temperature.detach())
-        if not self.released:
-            own, smoothed = module.columns(batch)
-            (weight,), trust = stack(own, [Group([floored(own), smoothed], spread=0.5)], labels)
-            module.weight.copy_(weight)
-            module.trust.copy_(trust)
+        module.fit(problem, lambda problem: self.delegate("ts", problem).temperature.detach())
 
 
 @calkit.hookimpl

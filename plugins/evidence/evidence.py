@@ -18,7 +18,7 @@ from calkit import Batch, Context, Problem, Shapes
 from calkit_plugins.evidence.keep_predictions import fit_tie, keep_answers
 from calkit_plugins.evidence.stacking import Group, blend, floored, stack
 from calkit_plugins.sources.catalog import SOURCES, Source
-from calkit_plugins.sources.known_labels import Scene
+from calkit_plugins.sources.known_labels import KnownLabels
 
 _ENOUGH_ENTRIES = 1 << 20  # rows times classes; more would hardly move some twenty weights
 
@@ -53,23 +53,23 @@ class Weighing(torch.nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         if not self.sources:
             return batch.logits / self.temperature
-        scene, answer = Scene(batch, self.temperature), batch.logits.argmax(1, keepdim=True)
+        scene, answer = KnownLabels(batch, self.temperature), batch.logits.argmax(1, keepdim=True)
         posterior = self.posterior(scene, self.columns(scene))
         batch.details["confidence"] = posterior.gather(1, answer)[:, 0].exp()
         return posterior if self.rerank else keep_answers(posterior, answer, self.tie * self.support(scene))
 
-    def columns(self, scene: Scene) -> Iterator[Tensor]:
+    def columns(self, scene: KnownLabels) -> Iterator[Tensor]:
         return chain([floored(scene.log_probs)], *(source.columns(scene) for source in self.sources))
 
-    def degree(self, scene: Scene) -> Tensor:
+    def degree(self, scene: KnownLabels) -> Tensor:
         low, mean, high = self.degrees
         return scene.batch.take(scene.degree).log1p().clamp(low, high) - mean
 
-    def support(self, scene: Scene) -> Tensor:
+    def support(self, scene: KnownLabels) -> Tensor:
         """The weights suit the labels they were fitted with. Below half as many, this falls from 1 to 0."""
         return torch.where(2 * scene.coverage < self.coverage, 2 * scene.coverage / self.coverage, 1)
 
-    def posterior(self, scene: Scene, columns: Iterator[Tensor]) -> Tensor:
+    def posterior(self, scene: KnownLabels, columns: Iterator[Tensor]) -> Tensor:
         """ln q."""
         logits, degree = scene.log_probs.clone(), self.degree(scene)
         for weight, slope, column in zip(self.weight, self.slope, columns, strict=True):
@@ -118,7 +118,7 @@ class Evidence(calkit.Calibrator):
             return
         rows, classes = problem.calibration, problem.context.logits.shape[1]
         rows = rows[torch.randperm(len(rows))[: max(_ENOUGH_ENTRIES // classes, 1000)].sort().values]
-        scene = Scene(problem.batch(rows), module.temperature)
+        scene = KnownLabels(problem.batch(rows), module.temperature)
         columns, degree = list(module.columns(scene)), scene.degree[rows].log1p()
         module.degrees.copy_(torch.stack([degree.min(), degree.mean(), degree.max()]))
         module.coverage.copy_(scene.coverage.min())
@@ -127,7 +127,7 @@ class Evidence(calkit.Calibrator):
         module.tie.fill_(fit_tie(module.posterior(scene, iter(columns)), answer))
 
 
-def _fit_weights(module: Weighing, scene: Scene, columns: list[Tensor], labels: Tensor) -> None:
+def _fit_weights(module: Weighing, scene: KnownLabels, columns: list[Tensor], labels: Tensor) -> None:
     """Besides its own weight, each column has a part in a consensus, whose one weight few rows can settle.
 
     Leaving a label out of a model tilts the model against that label. A negative weight could turn this into

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 import calkit
-from calkit import Batch, LastHop, Rate, Shapes, ops
+from calkit import Batch, Depth, LastHop, Rate, Shapes, Width, ops
 from calkit.nn import BlockLinear, GraphAttention, InputLayer, looped_adjacency
-from calkit_plugins.gets.inputs import Inputs, Structure
-from calkit_plugins.sources.scaling import Depth, Width
+from calkit_plugins.gets.inputs import Structure, inputs_for
 
 
 class _Stack(torch.nn.Module):
@@ -32,7 +31,7 @@ class _Stack(torch.nn.Module):
         preset: str | None = None,
     ) -> None:
         super().__init__()
-        source = Inputs(shapes, preset is not None, feature_width, structure_width, structure)
+        source = inputs_for(preset)(shapes, feature_width, structure_width, structure)
         found = [group for group in map(source.combination, inputs) if group]
         if not found:
             raise calkit.InputError(f"The experts' inputs are {list(inputs)}, but the graph has no features.")
@@ -42,11 +41,11 @@ class _Stack(torch.nn.Module):
         self.first = InputLayer([list(group.values()) for group in found], widths[0])
         self.bias = torch.nn.Parameter(torch.zeros(self.first.columns))
         later = [BlockLinear(self.count, hidden, width) for width in widths[1:]]
-        if later and preset is None:
+        self.later: Any = torch.nn.ModuleList(later)
+        self.complete(widths, released := calkit.is_released(preset))
+        if later and not released:
             # Outputs start near 0, so that stopping early means staying near temperature scaling.
             later[-1].weight.detach().mul_(0.1)
-        self.later: Any = torch.nn.ModuleList(later)
-        self.complete(widths, released=preset is not None)
 
     def complete(self, widths: list[int], released: bool) -> None:
         """Adds the weights that are particular to a backbone."""

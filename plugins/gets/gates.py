@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 import calkit
-from calkit import Batch, Count, NonNegative, Shapes, ops
-from calkit_plugins.gets.inputs import Inputs
-from calkit_plugins.sources.scaling import Width
+from calkit import Batch, Count, NonNegative, Shapes, Width, ops
+from calkit_plugins.gets.inputs import inputs_for
 
 Routing = tuple[Tensor, Tensor, Tensor]
 
@@ -20,7 +19,7 @@ class _LinearGate(torch.nn.Module):
 
     def __init__(self, shapes: Shapes, columns: int, feature_width: int, preset: str | None) -> None:
         super().__init__()
-        inputs = Inputs(shapes, preset is not None, feature_width).combination("features+logits")
+        inputs = inputs_for(preset)(shapes, feature_width).combination("features+logits")
         self.layer = calkit.nn.InputLayer([list(inputs.values())], columns, zero=True)
 
     def scores(self, batch: Batch) -> Tensor:

@@ -1,4 +1,16 @@
-"""GETS (Zhuang et al., ICLR 2025): z' = z * softplus(sum_m G_m E_m), for experts E and a sparse gate G."""
+"""GETS (Zhuang et al., ICLR 2025). The numbers are those of the paper's equations; z is a node's logits.
+
+    E_m = conv(dropout(relu(conv(inputs_m))))      expert m, on logits, features and degree     (7)
+    Q   = u W_g + noise * softplus(u W_n)          the gate's scores; there is noise in training (10)
+    G   = softmax(top_k(Q))                        the gate's weights                            (9)
+    t   = sum_m G_m E_m                            the mixture                                   (11)
+    z'  = z * softplus(t)                          as released, with a t for each class
+    z'  = z / T * softplus(t + c)                  by default, with one t; at t = 0 it is temperature scaling
+
+The loss is the NLL of z' plus `balance` * (CV^2(importance) + CV^2(load)), which evens out the experts' use.
+u is the node's features and logits, as released; with `gate=paper` it is the experts' outputs.
+Experts and gates are plugins of their own, in experts.py and gates.py.
+"""
 
 import dataclasses
 from typing import Any, ClassVar
@@ -7,40 +19,28 @@ import torch
 from torch import Tensor
 
 import calkit
-from calkit import Batch, Context, Count, NonNegative, Positive, Rate, Shapes
+from calkit import Batch, Context, Count, Depth, NonNegative, Positive, Rate, Shapes, Width
+from calkit.nn import NodeScale, ReleasedScale
 from calkit_plugins.gets.inputs import Structure, names_in
-from calkit_plugins.sources.scaling import Depth, FromTemperature, NodeScale, Width
+from calkit_plugins.gets.presets import PRESETS
 
 SEVEN_COMBINATIONS = (
     *("logits", "features", "structure"),
     *("logits+features", "features+structure", "logits+structure", "logits+features+structure"),
 )
-_SETTINGS = ("lr", "weight_decay", "hidden", "dropout", "k", "feature_width", "structure_width", "balance")
-_RELEASED = {
-    "cora": (0.001, 0, 16, 0.5, 2, 16, 16, 1),
-    "citeseer": (0.1, 0.01, 16, 0.2, 2, 32, 64, 1),
-    "pubmed": (0.1, 0, 16, 0.8, 1, 64, 64, 1),
-    "photo": (0.1, 0.001, 32, 0.8, 2, 64, 32, 0.1),
-    "computers": (0.1, 0, 16, 0.8, 2, 64, 16, 1),
-    "cs": (0.1, 0, 16, 0.8, 1, 64, 32, 1),
-    "physics": (0.1, 0.001, 16, 0.2, 1, 64, 64, 1),
-    "cora-full": (0.1, 0, 16, 0.8, 1, 64, 16, 1),
-    "ogbn-arxiv": (0.1, 0.01, 16, 0.2, 2, 64, 64, 1),
-    "reddit": (0.01, 0.001, 64, 0.8, 2, 64, 32, 1),
-}
 
 
 class GatedScaling(torch.nn.Module):
-    def __init__(self, mixture: calkit.Mixture, released: bool) -> None:
+    def __init__(self, mixture: calkit.Mixture, scale: torch.nn.Module) -> None:
         super().__init__()
-        self.mixture, self.scale = mixture, NodeScale(released)
+        self.mixture, self.scale = mixture, scale
         self.replayable = mixture.replayable
 
     def forward(self, batch: Batch) -> Tensor:
         return self.scale(batch.logits, self.mixture(batch))
 
 
-class GETS(FromTemperature):
+class GETS(calkit.NodeTemperature):
     """A temperature for each node, from a sparse mixture of graph experts.
 
     There is one built-in expert for each entry of `inputs`, and one more for each of `experts`.
@@ -61,9 +61,7 @@ class GETS(FromTemperature):
     lr: Positive = 0.01
     weight_decay: NonNegative = 0.0001
 
-    presets: ClassVar = {
-        f"paper/{dataset}": dict(zip(_SETTINGS, values, strict=True)) for dataset, values in _RELEASED.items()
-    }
+    presets: ClassVar = PRESETS
 
     @property
     def keeps_predictions(self) -> bool:
@@ -81,7 +79,8 @@ class GETS(FromTemperature):
 
     def build(self, shapes: Shapes) -> torch.nn.Module:
         # The released code scales each class by itself, which can change a prediction.
-        shapes = dataclasses.replace(shapes, outputs=shapes.classes if self.released else 1)
+        scale, outputs = (ReleasedScale(), shapes.classes) if self.released else (NodeScale(), 1)
+        shapes = dataclasses.replace(shapes, outputs=outputs)
         shared = {"preset": self.preset, "feature_width": self.feature_width}
         own = ("inputs", "layers", "hidden", "dropout", "structure", "structure_width")
         stack = [(self.backbone, shared | {name: getattr(self, name) for name in own})] if self.inputs else []
@@ -92,9 +91,10 @@ class GETS(FromTemperature):
         count = sum(getattr(module, "count", 1) for _, module in experts)
         routing = shared | {"k": self.k, "balance": self.balance}
         gate = self.registry.create("gate", self.gate, shapes, count, offered=routing)
-        return GatedScaling(calkit.Mixture(experts, gate, shapes.outputs), self.released)
+        return GatedScaling(calkit.Mixture(experts, gate, outputs), scale)
 
     def memory_needed(self, shapes: Shapes, context: Context) -> float:
+        """States and gradients, propagated inputs, weights with Adam's copies, and cut edges."""
         graph, count = context.graph, len(self.inputs) + len(self.experts)
         states = count * self.hidden * (2 + 4 * abs(self.layers - 2))
         inputs = 3 * shapes.classes + 8 * self.structure_width

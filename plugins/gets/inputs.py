@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from typing import Literal
 
 from torch import Tensor
@@ -31,34 +32,28 @@ def raw_logits(context: Context) -> Tensor:
 
 @dataclass(frozen=True)
 class Inputs:
-    """Each method gives one input, or None if the graph lacks it."""
+    """Each method gives one standardised input, or None if the graph lacks it."""
 
     shapes: Shapes
-    released: bool = False
     feature_width: int = 16
     structure_width: int = 16
     structure_kind: Structure = "degree"
 
     def logits(self) -> Input:
-        values = raw_logits if self.released else centred_logits
-        return Input(values, self.shapes.classes, None, not self.released, _LOGITS_LENGTH)
+        return Input(centred_logits, self.shapes.classes, None, True, _LOGITS_LENGTH)
 
     def features(self) -> Input | None:
-        if not self.shapes.features:
-            return None
-        return Input(
-            node_features, self.shapes.features, self.feature_width, not self.released, _FEATURES_LENGTH
-        )
+        width = self.shapes.features
+        return Input(node_features, width, self.feature_width, True, _FEATURES_LENGTH) if width else None
 
     def structure(self) -> Input:
         if self.structure_kind == "centrality":
             return Input(_centralities, CENTRALITIES, self.structure_width, standardize=True)
         if self.structure_kind == "node2vec":
             return Input(Node2Vec(self.structure_width), self.structure_width, standardize=True)
-        if self.released:
-            return Input(
-                FrozenDegreeTable(self.shapes.max_degree, self.structure_width), self.structure_width
-            )
+        return self.degree()
+
+    def degree(self) -> Input:
         steps = degree_steps(self.shapes.max_degree)
         return Input(steps, len(steps.bounds), self.structure_width, standardize=True)
 
@@ -73,15 +68,34 @@ class Inputs:
         return {name: each for name, each in found.items() if each is not None}
 
 
+class ReleasedInputs(Inputs):
+    """As they are, with a table of degrees that is never trained."""
+
+    def logits(self) -> Input:
+        return Input(raw_logits, self.shapes.classes)
+
+    def features(self) -> Input | None:
+        return (
+            Input(node_features, self.shapes.features, self.feature_width) if self.shapes.features else None
+        )
+
+    def degree(self) -> Input:
+        return Input(FrozenDegreeTable(self.shapes.max_degree, self.structure_width), self.structure_width)
+
+
+def inputs_for(preset: str | None) -> type[Inputs]:
+    return ReleasedInputs if calkit.is_released(preset) else Inputs
+
+
 def _centralities(context: Context) -> Tensor:
     return context.graph.cached(centralities)
 
 
 NAMED: dict[str, Callable[[Inputs], Input | None]] = {
-    "logits": Inputs.logits,
-    "features": Inputs.features,
-    "structure": Inputs.structure,
-    "degree": Inputs.structure,
+    "logits": methodcaller("logits"),
+    "features": methodcaller("features"),
+    "structure": methodcaller("structure"),
+    "degree": methodcaller("structure"),
     **{name: partial(Inputs.evidence, source=source) for name, source in SOURCES.items()},
 }
 

@@ -11,10 +11,7 @@ import calkit
 from calkit import Context, Graph
 
 CENTRALITIES = 3
-
-
-def degree(graph: Graph) -> Tensor:
-    return graph.in_degree + graph.out_degree
+_DAMPING, _STEPS = 0.85, 30  # PageRank's usual value; 0.85 ** 30 is under 1%
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,7 @@ class DegreeSteps:
     bounds: tuple[int, ...]
 
     def __call__(self, context: Context) -> Tensor:
-        return (degree(context.graph)[:, None] > context.logits.new_tensor(self.bounds)).float()
+        return (context.graph.degree[:, None] > context.logits.new_tensor(self.bounds)).float()
 
 
 def degree_steps(max_degree: int) -> DegreeSteps:
@@ -42,7 +39,7 @@ class FrozenDegreeTable(torch.nn.Module):
         self.register_buffer("table", torch.randn(max_degree + 1, width))
 
     def forward(self, context: Context) -> Tensor:
-        return self.table.index_select(0, degree(context.graph).clamp(max=len(self.table) - 1))
+        return self.table.index_select(0, context.graph.degree.clamp(max=len(self.table) - 1))
 
 
 def centralities(graph: Graph) -> Tensor:
@@ -51,9 +48,9 @@ def centralities(graph: Graph) -> Tensor:
     walk = graph.adjacency.scaled(column_scale=1 / graph.out_degree.clamp(min=1))
     # The spectral radius is at most this, so Katz's series converges.
     radius = float((graph.adjacency @ graph.in_degree[:, None].float()).max().clamp(min=1).sqrt())
-    for _ in range(30):
-        pagerank = 0.15 + 0.85 * (walk @ pagerank)
-        katz = 1 + 0.85 / radius * (graph.adjacency @ katz)
+    for _ in range(_STEPS):
+        pagerank = 1 - _DAMPING + _DAMPING * (walk @ pagerank)
+        katz = 1 + _DAMPING / radius * (graph.adjacency @ katz)
     return torch.cat([1 + graph.in_degree[:, None], pagerank, katz], dim=1).log()
 
 

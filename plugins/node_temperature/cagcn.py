@@ -6,28 +6,10 @@ import torch
 from torch import Tensor
 
 import calkit
-from calkit import Batch, NonNegative, Rate, Shapes
-from calkit_plugins.sources.scaling import FromTemperature, NodeScale, Width
+from calkit import NonNegative, Rate, Shapes, Width
 
 
-class GraphScaling(torch.nn.Module):
-    replayable = True
-
-    def __init__(self, network: torch.nn.Module, released: bool) -> None:
-        super().__init__()
-        self.network, self.scale = network, NodeScale(released)
-
-    def forward(self, batch: Batch) -> Tensor:
-        only = batch.cached(_only_expert)
-        return self.scale(batch.logits, self.network(batch).mixed(batch, *only, 0, self.training))
-
-
-def _only_expert(batch: Batch) -> tuple[Tensor, Tensor]:
-    ones = batch.logits.new_ones(batch.size, 1)
-    return torch.zeros_like(ones, dtype=torch.int64), ones
-
-
-class CaGCN(FromTemperature):
+class CaGCN(calkit.NodeTemperature):
     """A temperature for each node, from a graph convolutional network on the logits.
 
     `margin` weighs the original paper's regulariser, for which it used 0.5.
@@ -41,11 +23,9 @@ class CaGCN(FromTemperature):
     reads_features: ClassVar[bool] = False
     presets: ClassVar = calkit.paper_presets(weight_decay=0.0)
 
-    def build(self, shapes: Shapes) -> torch.nn.Module:
-        network = self.registry.expert(
-            "gcn", shapes, hidden=self.hidden, dropout=self.dropout, preset=self.preset
-        )
-        return GraphScaling(network, self.released)
+    def network(self, shapes: Shapes) -> torch.nn.Module:
+        options = {"hidden": self.hidden, "dropout": self.dropout, "preset": self.preset}
+        return self.registry.create("expert", "gcn", shapes, offered=options)
 
     def regulariser(self, logits: Tensor, labels: Tensor) -> Tensor | None:
         """Rewards a wide gap between the top two probabilities on right answers, a narrow one on wrong."""

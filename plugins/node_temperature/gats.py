@@ -43,22 +43,18 @@ def neighbourhoods(batch: Batch) -> tuple[Csr, Tensor]:
     return ops.sampled_product(edges, batch.logits, logits), lead
 
 
-class AttentionScaling(torch.nn.Module):
-    """As released, T0 and g are free and start at 1, so T may turn negative.
-
-    Otherwise they are learnt as logarithms, and T is in units of temperature scaling's, from which it starts.
-    """
+class ReleasedScaling(torch.nn.Module):
+    """T0 and g are free and start at 1, so T may turn negative."""
 
     unit: Tensor
     mean_of_heads: Tensor
-    replayable = True
+    replayable, start = True, 1.0
 
-    def __init__(self, classes: int, heads: int, released: bool) -> None:
+    def __init__(self, classes: int, heads: int) -> None:
         super().__init__()
-        self.released = released
         self.theta = glorot(classes, heads, fan_in=classes, fan_out=heads)
-        self.gains = Parameter(torch.full((2, 1), float(released)))
-        self.base = Parameter(torch.tensor(float(released)))
+        self.gains = Parameter(torch.full((2, 1), self.start))
+        self.base = Parameter(torch.tensor(self.start))
         self.omega = Parameter(torch.zeros(()))
         self.register_buffer("unit", torch.ones(()))
         self.register_buffer("mean_of_heads", torch.full((heads, 1), 1 / heads), persistent=False)
@@ -68,15 +64,27 @@ class AttentionScaling(torch.nn.Module):
         inverse, messages, base = batch.shared(self, lambda: self._from_weights(batch.context))
         attended = ops.edge_softmax(similarity, batch.take(inverse), inverse, messages, product=True)
         temperature = base.addmm(softplus(attended.addcmul(self.omega, lead)), self.mean_of_heads)
-        return batch.logits * (temperature if self.released else self.unit * temperature).reciprocal()
+        return batch.logits * (self.unit * temperature).reciprocal()
 
     def _from_weights(self, context: Context) -> tuple[Tensor, Tensor, Tensor]:
         """1 / g and g tau at every node, and T0."""
-        gains = self.gains if self.released else self.gains.exp()
-        base = self.base if self.released else self.base.exp() * (1 - math.log(2))
+        gains, base = self.gains_and_base()
         special, other = context.cached(roles)
         g = other.addmm(special, gains)
         return g.reciprocal(), g * ops.linear(context.cached(sorted_logits), self.theta), base
+
+    def gains_and_base(self) -> tuple[Tensor, Tensor]:
+        return self.gains, self.base
+
+
+class AttentionScaling(ReleasedScaling):
+    """T0 and g are learnt as logarithms, and T is in units of temperature scaling's, from which it starts."""
+
+    start = 0.0
+
+    def gains_and_base(self) -> tuple[Tensor, Tensor]:
+        # The heads add softplus(0) = ln 2 at the start.
+        return self.gains.exp(), self.base.exp() * (1 - math.log(2))
 
 
 class GATS(calkit.IterativeCalibrator):
@@ -94,14 +102,14 @@ class GATS(calkit.IterativeCalibrator):
         return not self.released
 
     def build(self, shapes: Shapes) -> torch.nn.Module:
-        return AttentionScaling(shapes.classes, self.heads, self.released)
+        return (ReleasedScaling if self.released else AttentionScaling)(shapes.classes, self.heads)
 
     @torch.no_grad()
     def start(self, module: Any, problem: Problem) -> None:
-        if not self.released:
+        if isinstance(module, AttentionScaling):
             module.unit.copy_(self.delegate("ts", problem).temperature.reshape(()))
             # Near 0, so that T starts at the unit; at exactly 0 the heads would never part.
-            module.theta *= 1e-3
+            module.theta.mul_(1e-3)
 
     def memory_needed(self, shapes: Shapes, context: Context) -> float:
         graph = context.graph

@@ -12,22 +12,18 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 import calkit
-from calkit import Batch, Context, Count, Problem, Shapes
-from calkit.nn import FirstHop, features_input, glorot, logits_input
-from calkit_plugins.sources.known_labels import Scene
-from calkit_plugins.sources.scaling import FromTemperature, NodeScale, Width
-
-_RELEASED_START = (0.5, 0.5, 0.0)
-_NEAR_ONE = (0.2, -4.0, -2.0)  # T is then about 1
+from calkit import Batch, Context, Count, Problem, Shapes, Width
+from calkit.nn import FirstHop, NodeScale, features_input, glorot, logits_input
+from calkit_plugins.sources.known_labels import KnownLabels
 
 
 class Homophily(torch.nn.Module):
     """h: a two-layer GCN on the features, or on the logits if there are none."""
 
-    def __init__(self, shapes: Shapes, hidden: int, released: bool) -> None:
+    def __init__(self, shapes: Shapes, hidden: int, standardize: bool) -> None:
         super().__init__()
         source = features_input(shapes) if shapes.features else logits_input(shapes)
-        self.first = FirstHop([replace(source, standardize=not released)], hidden)
+        self.first = FirstHop([replace(source, standardize=standardize)], hidden)
         self.weight = glorot(hidden, 1, fan_in=hidden, fan_out=1)
         self.bias = torch.nn.Parameter(torch.zeros(1))
 
@@ -38,41 +34,64 @@ class Homophily(torch.nn.Module):
 
 def observed_homophily(context: Context, train_only: bool) -> tuple[Tensor, Tensor]:
     """The labelled nodes that have labelled neighbours, and the share of those that have the same label."""
-    scene = Scene(Batch(context), train_only=train_only)
+    scene = KnownLabels(Batch(context), train_only=train_only)
     alike, total = (scene.votes * scene.labels).sum(1), scene.votes.sum(1)
     rows = ((scene.known >= 0) & (total > 0)).nonzero()[:, 0]
     return rows, (alike / total)[rows, None]
 
 
-class HomophilyScaling(torch.nn.Module):
-    """Except as released, the logits are first divided by the temperature of temperature scaling."""
+class ReleasedScaling(torch.nn.Module):
+    """The formula above, on the features as they are. h learns from all known labels."""
 
     replayable = True
+    start, standardize, train_only = (0.5, 0.5, 0.0), False, False
 
-    def __init__(self, shapes: Shapes, hidden: int, released: bool) -> None:
+    def __init__(self, shapes: Shapes, hidden: int) -> None:
         super().__init__()
-        self.homophily, self.scale = Homophily(shapes, hidden, released), NodeScale(released)
-        self.coefficients = torch.nn.Parameter(torch.tensor(_RELEASED_START if released else _NEAR_ONE))
+        self.homophily = Homophily(shapes, hidden, self.standardize)
+        self.coefficients = torch.nn.Parameter(
+            torch.tensor(self.start)
+        )  # T0, beta and alpha, before softplus
+
+    def logits(self, batch: Batch) -> Tensor:
+        return batch.logits
 
     def constants(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """z, the square root in T, and the base of its power."""
-        logits = batch.logits if self.scale.released else batch.logits / self.scale.temperature
-        classes = logits.shape[1]
+        logits, classes = self.logits(batch), batch.logits.shape[1]
         entropy = torch.special.entr(logits.softmax(1)).sum(1, keepdim=True) / math.log(classes)
         signal = (2 * classes * math.log(classes) * (1 - entropy).clamp(min=0.001)).sqrt()
         with torch.no_grad():
             h = self.homophily(Batch(batch.context, batch.rows, once=True))
         return logits, signal, ((h - 1 / classes) / (1 - 1 / classes)).abs() + 0.02
 
+    def temperature(self, signal: Tensor, homophily: Tensor) -> Tensor:
+        t0, beta, alpha = softplus(self.coefficients)
+        t0, beta, alpha = t0 + 0.1, beta + 0.01, alpha + 0.01  # their lower bounds
+        return (t0 + beta * signal / homophily**alpha).clamp(0.05, 50)
+
     def forward(self, batch: Batch) -> Tensor:
         logits, signal, homophily = batch.cached(self.constants)
-        t0, beta, alpha = softplus(self.coefficients)
-        t0, beta, alpha = t0 + 0.1, beta + 0.01, alpha + 0.01
-        temperature = (t0 + beta * signal / homophily**alpha).clamp(0.05, 50)
-        return logits / (temperature if self.scale.released else 1 + (temperature - 1) * self.scale.begun())
+        return logits / self.temperature(signal, homophily)
 
 
-class HoTS(FromTemperature):
+class HomophilyScaling(ReleasedScaling):
+    """The same after temperature scaling, with a T that starts at about 1. h learns from training labels."""
+
+    start, standardize, train_only = (0.2, -4.0, -2.0), True, True
+
+    def __init__(self, shapes: Shapes, hidden: int) -> None:
+        super().__init__(shapes, hidden)
+        self.scale = NodeScale()
+
+    def logits(self, batch: Batch) -> Tensor:
+        return batch.logits / self.scale.temperature
+
+    def temperature(self, signal: Tensor, homophily: Tensor) -> Tensor:
+        return 1 + (super().temperature(signal, homophily) - 1) * self.scale.begun()
+
+
+class HoTS(calkit.NodeTemperature):
     """A temperature for each node, from its entropy and its estimated homophily.
 
     The estimate learns from the training labels; under a paper preset, from the calibration labels too.
@@ -84,13 +103,13 @@ class HoTS(FromTemperature):
     presets: ClassVar = calkit.paper_presets()
 
     def build(self, shapes: Shapes) -> torch.nn.Module:
-        return HomophilyScaling(shapes, self.hidden, self.released)
+        return (ReleasedScaling if self.released else HomophilyScaling)(shapes, self.hidden)
 
-    def start(self, module: HomophilyScaling, problem: Problem) -> None:
+    def start(self, module: ReleasedScaling, problem: Problem) -> None:
         super().start(module, problem)
         # A context of its own: the labels are needed to fit h, and not to apply it.
         context = Context(problem.context.graph, problem.context.logits, problem.train, problem.labels)
-        rows, shares = observed_homophily(context, train_only=not self.released)
+        rows, shares = observed_homophily(context, module.train_only)
         if len(rows):
             batch, estimate = problem.batch(rows), module.homophily
             schedule = calkit.Schedule(self.homophily_epochs, None, 0.01, 1e-4, restore=False, replay=True)

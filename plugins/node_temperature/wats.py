@@ -7,38 +7,44 @@ from torch import Tensor
 from torch.nn.functional import normalize, softplus
 
 import calkit
-from calkit import Batch, Graph, NonNegative, Rate, Shapes, ops
-from calkit_plugins.gets.structure import degree
-from calkit_plugins.sources.scaling import Depth, FromTemperature, NodeScale, Width
+from calkit import Batch, Depth, Graph, NonNegative, Rate, Shapes, Width, ops
+from calkit.nn import NodeScale
 
 
 def wavelets(graph: Graph, order: int, decay: float) -> Tensor:
     """H: the Chebyshev terms t_k of L = L_sym - I, times exp(-decay k), with an L1 norm of 1 per node."""
-    terms = [degree(graph).log1p()[:, None]]
+    terms = [graph.degree.log1p()[:, None]]
     terms.append(-(graph.normalized @ terms[0]))
     for _ in range(order - 1):
         terms.append(-2 * (graph.normalized @ terms[-1]) - terms[-2])
     return normalize(torch.cat(terms, 1) * (-decay * torch.arange(order + 1, device=graph.device)).exp(), p=1)
 
 
+class ReleasedDivision(torch.nn.Module):
+    """z / softplus(-t): the released network gives a temperature, where `NodeScale` takes a scale."""
+
+    def forward(self, logits: Tensor, t: Tensor) -> Tensor:
+        return logits / (softplus(-t) + 1e-6)
+
+
 class WaveletScaling(torch.nn.Module):
     replayable = True
 
-    def __init__(self, order: int, decay: float, hidden: int, dropout: float, released: bool) -> None:
+    def __init__(self, order: int, decay: float, hidden: int, dropout: float, scale: torch.nn.Module) -> None:
         super().__init__()
         self.wavelet, self.dropout = (order, decay), dropout
         self.first, self.last = torch.nn.Linear(order + 1, hidden), torch.nn.Linear(hidden, 1)
-        self.scale = NodeScale(released)
+        self.scale = scale
 
     def forward(self, batch: Batch) -> Tensor:
         inputs = batch.graph.cached(
             lambda graph: wavelets(graph, *self.wavelet), key=(wavelets, self.wavelet)
         )
         t = self.last(ops.activate(self.first(batch.select(inputs)), dropout=self.dropout * self.training))
-        return batch.logits / (softplus(t) + 1e-6) if self.scale.released else self.scale(batch.logits, -t)
+        return self.scale(batch.logits, -t)
 
 
-class WATS(FromTemperature):
+class WATS(calkit.NodeTemperature):
     """A temperature for each node, from wavelets of the graph's structure alone."""
 
     order: Depth = 4
@@ -51,7 +57,8 @@ class WATS(FromTemperature):
     presets: ClassVar = calkit.paper_presets(weight_decay=0.0)
 
     def build(self, shapes: Shapes) -> torch.nn.Module:
-        return WaveletScaling(self.order, self.decay, self.hidden, self.dropout, self.released)
+        scale = ReleasedDivision() if self.released else NodeScale()
+        return WaveletScaling(self.order, self.decay, self.hidden, self.dropout, scale)
 
 
 @calkit.hookimpl

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from calkit import Batch, Context
 from calkit_plugins.sources import lookalikes, neighbours
-from calkit_plugins.sources.known_labels import Scene
+from calkit_plugins.sources.known_labels import KnownLabels
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Source:
     A `fitted` source is a model of all known labels, with each row's own left out.
     """
 
-    columns: Callable[[Scene], Iterator[Tensor]]
+    columns: Callable[[KnownLabels], Iterator[Tensor]]
     count: int = 1
     fitted: bool = False
     needs_features: bool = False
@@ -31,7 +31,7 @@ class Source:
         """
         answer = context.logits.argmax(1, keepdim=True)
         parts = []
-        for column in self.columns(Scene(Batch(context), train_only=True)):
+        for column in self.columns(KnownLabels(Batch(context), train_only=True)):
             rival = column.scatter(1, answer, -torch.inf).amax(1, keepdim=True)
             parts += [column - column.mean(1, keepdim=True), column.gather(1, answer) - rival]
         return torch.cat(parts, dim=1)

@@ -36,7 +36,7 @@ def spreading(graph: Graph) -> Csr:
 
 
 @dataclass
-class Scene:
+class KnownLabels:
     """Evidence is wanted for the rows of `batch`. With `train_only`, other nodes' labels count as unknown."""
 
     batch: Batch

@@ -8,12 +8,12 @@ from torch.nn.functional import pad, softplus
 
 from calkit import Csr, Graph
 from calkit_plugins.sources.embedding import CHUNK, balanced, context_kernel, own_kernel
-from calkit_plugins.sources.known_labels import Scene
+from calkit_plugins.sources.known_labels import KnownLabels
 
 COMMON_FEATURES = 512
 
 
-def ridge(scene: Scene, basis: Callable[[Tensor], Tensor], penalty: float) -> Tensor:
+def ridge(scene: KnownLabels, basis: Callable[[Tensor], Tensor], penalty: float) -> Tensor:
     """Log-probabilities from a ridge regression of the known one-hot labels on `basis(nodes)` and a constant.
 
     Without a row's own label y, its prediction f would have been (f - h y) / (1 - h), for its leverage h.
@@ -45,7 +45,7 @@ def _commonest(graph: Graph) -> Tensor | Csr:
     return features.select(columns=uses.argsort(descending=True, stable=True)[:COMMON_FEATURES])
 
 
-def linear(scene: Scene) -> Iterator[Tensor]:
+def linear(scene: KnownLabels) -> Iterator[Tensor]:
     """A linear model of the commonest features."""
     table = scene.batch.graph.cached(_commonest)
     yield ridge(
@@ -53,13 +53,13 @@ def linear(scene: Scene) -> Iterator[Tensor]:
     )
 
 
-def lookalikes(scene: Scene) -> Iterator[Tensor]:
+def lookalikes(scene: KnownLabels) -> Iterator[Tensor]:
     """Kernel regressions: on a node's own features, and on those together with its surroundings'."""
     for kernel in (own_kernel, context_kernel):
         yield ridge(scene, scene.batch.graph.cached(kernel), 0.3)
 
 
-def words(scene: Scene) -> Iterator[Tensor]:
+def words(scene: KnownLabels) -> Iterator[Tensor]:
     """Multinomial naive Bayes, which can use rare features too. It says nothing about dense ones."""
     features, batch = scene.batch.graph.cached(balanced), scene.batch
     if not isinstance(features, Csr):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from calkit_plugins.sources.known_labels import FOLDS, Scene, spreading
+from calkit_plugins.sources.known_labels import FOLDS, KnownLabels, spreading
 
 _FLOOR = 0.02
 _WALKS = 20_000  # diffusion stops once a typical node has so many walks: by then it has mixed
@@ -17,7 +17,7 @@ def log_share(mass: Tensor) -> Tensor:
     return (mass / (mass.sum(1, keepdim=True) + _FLOOR)).add_(_FLOOR).log_()
 
 
-def neighbours(scene: Scene) -> Iterator[Tensor]:
+def neighbours(scene: KnownLabels) -> Iterator[Tensor]:
     """The neighbours' known labels: counted, and against what the classifier predicted for them."""
     votes = scene.batch.take(scene.votes)
     yield votes.log1p()
@@ -25,14 +25,14 @@ def neighbours(scene: Scene) -> Iterator[Tensor]:
     yield 4 * (votes - expected) / (votes.sum(1, keepdim=True) + 1)
 
 
-def two_hops(scene: Scene) -> Iterator[Tensor]:
+def two_hops(scene: KnownLabels) -> Iterator[Tensor]:
     """The labels at which a random walk of two steps ends, unless it has come back."""
     take, step = scene.batch.take, 1 / scene.degree.clamp(min=1)
     returned = scene.around_rows(step) * take(scene.labels)
     yield log_share((scene.around_rows(step * scene.votes) - returned).clamp_(min=0) * take(step))
 
 
-def diffusion(scene: Scene) -> Iterator[Tensor]:
+def diffusion(scene: KnownLabels) -> Iterator[Tensor]:
     """The labels that walks of three to ten steps reach. Each row hears only from the other folds."""
     hops = min(int(math.log(_WALKS) / math.log(max(scene.degree.mean().item() + 1, 2))), 10)
     spread, fold = scene.batch.graph.cached(spreading), scene.folds[:, None]
@@ -45,7 +45,7 @@ def diffusion(scene: Scene) -> Iterator[Tensor]:
     yield log_share(mass)
 
 
-def compatibility(scene: Scene) -> Iterator[Tensor]:
+def compatibility(scene: KnownLabels) -> Iterator[Tensor]:
     """How likely the neighbours' labels are next to each class, by the counts of edges between known nodes.
 
     It serves graphs in which like does not link to like.
@@ -63,7 +63,7 @@ def compatibility(scene: Scene) -> Iterator[Tensor]:
     yield (likelihood / count.clamp(min=1).sqrt()).log_softmax(1).clamp_(min=-8).float()
 
 
-def predictions(scene: Scene) -> Iterator[Tensor]:
+def predictions(scene: KnownLabels) -> Iterator[Tensor]:
     """The classifier's mean prediction over one hop, over two, and over the whole graph."""
     yield log_share(scene.batch.take(scene.guesses))
     yield log_share(scene.around_rows(scene.guesses / scene.degree.clamp(min=1)))

@@ -19,7 +19,7 @@ def table(tmp_path, text, name="molecules.csv"):
 
 def test_a_tu_folder(tu_folder, edge_set):
     graphs = load_collection(tu_folder)
-    assert (graphs.name, graphs.task, graphs.class_names) == ("TINY", "graph", ("-1", "1"))
+    assert (graphs.name, graphs.task.name, graphs.class_names) == ("TINY", "graph", ("-1", "1"))
     assert (graphs.sizes.tolist(), graphs.labels.tolist()) == ([3, 2, 1], [1, 0, 1])
     assert node_features(graphs.graph)[:2].tolist() == [[0.5, 1, 0], [1.5, 0, 1]]
     assert edge_set(graphs.subset([1, 2]).graph) == {(0, 1), (1, 0)}
@@ -56,7 +56,7 @@ def test_a_broken_tu_folder(tu_folder, part, text, message):
 
 def test_molecules_agree_with_pyg(tmp_path, edge_set):
     graphs = read_smiles(table(tmp_path, MOLECULES))
-    assert (graphs.task, graphs.class_names) == ("multilabel", ("toxic", "sweet"))
+    assert (graphs.task.name, graphs.class_names) == ("multilabel", ("toxic", "sweet"))
     assert graphs.labels.tolist() == [[1, -1], [0, 1], [-1, 0]]
     for item, smiles in enumerate(["CCO", "c1ccccc1", "[Na+].[Cl-]"]):
         assert edge_set(graphs.subset([item]).graph) == edge_set(from_smiles(smiles))
@@ -84,7 +84,7 @@ def test_one_label_column_is_graph_classification(tmp_path):
         named = read_smiles(table(tmp_path, "smiles,Class,flag\nC,base,0\nCC,acid,1\nCCC,,1\n"))
     assert (named.class_names, named.labels.tolist()) == (("acid", "base"), [1, 0, -1])
     chosen = read_smiles(table(tmp_path, MOLECULES), labels=["sweet"])
-    assert (chosen.task, chosen.labels.tolist()) == ("graph", [-1, 1, 0])
+    assert (chosen.task.name, chosen.labels.tolist()) == ("graph", [-1, 1, 0])
 
 
 def test_named_classes_are_read_as_in_a_file_of_labels(tmp_path):

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from calkit.api import default_registry
+from calkit.registry import default_registry
 from calkit.registry.catalog import REGISTERED
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import calkit
-from calkit.registry.kinds import HOOKS, Hooks
+from calkit.registry.kinds import HOOKS, KINDS
 from calkit.testing.checking import RULES
 
 ROOT = Path(__file__).parents[2]
@@ -17,9 +17,8 @@ EXAMPLES = ROOT / "examples" / "plugins"
 TUTORIAL, REFERENCE = ((ROOT / "docs" / name).read_text("utf-8") for name in ("plugins.md", "reference.md"))
 
 
-@pytest.mark.parametrize("hook", [name for name in vars(Hooks) if not name.startswith("_")])
+@pytest.mark.parametrize("hook", HOOKS)
 def test_every_hook_has_a_section_and_an_example(hook):
-    assert hook in HOOKS.values() and getattr(Hooks, hook).__doc__
     assert re.search(rf"^## `{hook}`\n\n[^#]", REFERENCE, re.MULTILINE)
     assert f"def {hook}():" in TUTORIAL
 
@@ -32,7 +31,7 @@ def test_the_reference_lists_each_rule_with_its_kinds():
     documented = {
         (rule, f"calkit_{kind}") for rule, to in listed.items() for kind in groups.get(to, to).split(", ")
     }
-    assert documented == {(rule.name, HOOKS[kind]) for kind in RULES for rule in RULES[kind]}
+    assert documented == {(rule.name, kind.hook) for kind in KINDS.values() for rule in RULES[kind.name]}
 
 
 @pytest.mark.parametrize("name", sorted(file.name for file in EXAMPLES.iterdir() if file.is_file()))

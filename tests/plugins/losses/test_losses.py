@@ -10,6 +10,7 @@ from sklearn.metrics import brier_score_loss
 from torch.nn import functional
 
 import calkit
+from calkit.task import Task
 
 PAPER = "paper/maxent"
 FORMS = ("mean", "variance", "mean_variance", "abstract")
@@ -199,7 +200,7 @@ def test_bad_input(call, message):
 def test_a_loss_fits_a_calibrator(toy, name):
     model = calkit.calibrator(f"gets:loss={name}", max_epochs=5, preset="paper/cora")
     model.fit(toy.graph, toy.logits, toy.labels, calibration=toy.calibration, train=toy.train)
-    loss = calkit.Registry().loss_for(name, toy.labels[toy.calibration], 4)
+    loss = calkit.Registry().loss_for(name, Task(), toy.labels[toy.calibration], 4)
     reached = loss(model.predict(toy.graph, toy.logits).logits[toy.train], toy.labels[toy.train])
     assert model.history["stopping"].min() == pytest.approx(reached.item(), rel=1e-4)
 

@@ -12,7 +12,7 @@ import calkit
 from calkit import Batch, Context
 from calkit_plugins.sources import embedding, lookalikes
 from calkit_plugins.sources.catalog import SOURCES
-from calkit_plugins.sources.known_labels import Scene
+from calkit_plugins.sources.known_labels import KnownLabels
 
 NODES, CLASSES = 60, 3
 
@@ -29,7 +29,7 @@ def small_context(seed, *, sparse=True, undirected=True, self_loops=True):
 
 def columns(name, context, known=None, rows=None):
     context = Context(context.graph, context.logits, known=context.known if known is None else known)
-    return torch.stack(list(SOURCES[name].columns(Scene(Batch(context, rows)))), dim=1)
+    return torch.stack(list(SOURCES[name].columns(KnownLabels(Batch(context, rows)))), dim=1)
 
 
 def hidden(known, node):
@@ -84,7 +84,7 @@ def test_ridge_is_a_regression_refitted_without_the_row(monkeypatch):
     monkeypatch.setattr(lookalikes, "CHUNK", 16)
     context = small_context(2, sparse=False)
     features = context.graph.features[:, :9]
-    ours = lookalikes.ridge(Scene(Batch(context)), features.__getitem__, 0.5)
+    ours = lookalikes.ridge(KnownLabels(Batch(context)), features.__getitem__, 0.5)
     design = torch.cat([features, torch.ones(NODES, 1)], dim=1)
     for node in range(10):
         others = hidden(context.known, node) >= 0
