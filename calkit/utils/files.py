@@ -1,6 +1,8 @@
 """Writing a file so that it appears whole or not at all."""
 
+import errno
 import os
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,11 +17,8 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(path).resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}{''.join(target.suffixes[-2:])}")
     try:
-        if target.exists() and not target.is_file():
-            raise InputError(f"Cannot write {path}: it exists and is not a plain file.")
         target.parent.mkdir(parents=True, exist_ok=True)
-        # A private file stays private.
-        mode = target.stat().st_mode & 0o777 if target.exists() else None
+        mode = _permissions(target)  # a private file stays private
         draft.touch(0o666 if mode is None else 0o600)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
@@ -30,3 +29,14 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _permissions(file: Path) -> int | None:
+    """None if there is no such file. `Path.exists` would also say so of a name that the system refuses."""
+    try:
+        mode = file.stat().st_mode
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISREG(mode):
+        raise OSError(errno.EEXIST, "it exists and is not a plain file")
+    return mode & 0o777
