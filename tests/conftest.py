@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import calkit
 from calkit.cli.main import main
+from calkit.utils.pyg import pyg_fault
 
 pytest_plugins = ["calibrator_specs", "graph_sets"]
 ROOT = Path(__file__).parent.parent
@@ -41,6 +42,17 @@ def own_import_path(monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if (marker := item.get_closest_marker("pyg")) and (fault := pyg_fault(**marker.kwargs)):
+        pytest.skip(fault.splitlines()[0])
+
+
+@pytest.fixture
+def broken_pyg(monkeypatch):
+    """PyG fails on import, until a test puts a module of its own at `torch_geometric.nn`."""
+    monkeypatch.setitem(sys.modules, "torch_geometric.nn", None)
+    pyg_fault.cache_clear()
+    yield
+    pyg_fault.cache_clear()
 
 
 @pytest.fixture(scope="session")

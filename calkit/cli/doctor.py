@@ -13,7 +13,7 @@ _REINSTALL = "pip install --force-reinstall --no-deps ."
 
 
 def doctor(as_json: Json = False) -> None:
-    """Show versions, the back end and the GPU, and how to get what is missing."""
+    """Show versions, the back end, the GPU and whether PyG works, and how to get what is missing."""
     report = _report()
     if as_json:
         print(json.dumps(report, indent=2))
@@ -42,6 +42,7 @@ def _report() -> dict[str, Any]:
     import torch
 
     from calkit.ops.backend import extension
+    from calkit.utils.pyg import pyg_fault
 
     native = extension.module is not None
     return {
@@ -53,7 +54,8 @@ def _report() -> dict[str, Any]:
         "backend": _default_backend(),
         "instruction_set": extension.instruction_set or None,
         "threads": torch.get_num_threads(),
-        "advice": [line for line in (_kernel_advice(), _gpu_advice()) if line],
+        "pyg_works": pyg_fault() is None,
+        "advice": [line for line in (_kernel_advice(), pyg_fault(), _gpu_advice()) if line],
     }
 
 

@@ -15,6 +15,7 @@ from calkit.experiment.store import Record
 from calkit.experiment.training import train
 from calkit.ops.backend import use_backend
 from calkit.registry.plugin_errors import describe_error
+from calkit.utils.pyg import hide_pyg_warnings
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Executor:
     def perform(self, job: Job) -> Outcome:
         """Whatever a plugin raises becomes the outcome's error, so that it costs no other job."""
         with warnings.catch_warnings(record=True) as caught:
+            hide_pyg_warnings()
             try:
                 self.registry.used.clear()
                 with use_backend(self.config.backend):

@@ -1,4 +1,5 @@
 import json
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -58,3 +59,24 @@ def test_kernels_that_do_not_load_leave_the_portable_back_end(cli, old_driver):
     assert "CALKIT_CUDA_ARCHS=86" in report["advice"][0]
     with pytest.raises(calkit.InputError, match="the driver is too old"), calkit.use_backend("native"):
         calkit.backend_name("cuda")
+
+
+@pytest.mark.pyg
+def test_a_working_pyg_needs_no_advice(cli):
+    report = json.loads(cli("doctor", "--json").out)
+    assert report["pyg_works"] is True and "PyG" not in str(report["advice"])
+
+
+def test_a_pyg_that_does_not_import_comes_with_its_cause_and_cure(cli, broken_pyg):
+    assert json.loads(cli("doctor", "--json").out)["pyg_works"] is False
+    out = cli("doctor").out
+    assert "does not import" in out and "ModuleNotFoundError" in out and "Python 3.14 and torch 2.15" in out
+
+
+def test_a_pyg_whose_layers_fail_when_they_run_is_noticed(cli, broken_pyg, monkeypatch):
+    def layer(x, edge_index):
+        raise TypeError("an argument is missing")
+
+    monkeypatch.setitem(sys.modules, "torch_geometric.nn", SimpleNamespace(GCNConv=lambda *_: layer))
+    out = cli("doctor").out
+    assert "its layers fail" in out and "TypeError: an argument is missing" in out
