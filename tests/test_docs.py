@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from calkit.utils.pyg import pyg_fault
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(?:<!-- (not run|file|given): (.*?) -->\n+)?```(\w*)\n([\s\S]*?)^```", re.MULTILINE)
@@ -42,6 +44,8 @@ def test_the_page_runs(page, tmp_path, data_dir):
     done = subprocess.run(
         [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
+    if done.returncode and re.search("torch_geometric|needs PyG", done.stdout + done.stderr) and pyg_fault():
+        pytest.skip(pyg_fault().splitlines()[0])
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
 
 

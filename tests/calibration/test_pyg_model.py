@@ -3,20 +3,24 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch_geometric.data import Batch, Data
-from torch_geometric.nn import GCN, GCNConv, global_mean_pool
 
 import calkit
+
+pytestmark = pytest.mark.pyg
 
 
 @pytest.fixture
 def data(toy):
+    from torch_geometric.data import Data
+
     nodes = torch.arange(300)
     masks = {"train_mask": torch.isin(nodes, toy.train), "val_mask": torch.isin(nodes, toy.calibration)}
     return Data(toy.features, toy.edge_index, y=toy.labels, **masks)
 
 
 def trained(data, outputs=4, loss=nn.functional.cross_entropy):
+    from torch_geometric.nn import GCN
+
     torch.manual_seed(0)
     model = GCN(10, 8, 2, outputs, dropout=0.5, norm="batch_norm")
     optimizer = torch.optim.Adam(model.parameters(), 0.05)
@@ -100,6 +104,9 @@ def test_a_saved_calibrator_wraps_the_model_on_another_graph(data, tmp_path):
 
 @pytest.mark.filterwarnings("ignore::calkit.CalibrationWarning")
 def test_graph_classification(data):
+    from torch_geometric.data import Batch, Data
+    from torch_geometric.nn import GCNConv, global_mean_pool
+
     class Pooled(GCNConv):
         def forward(self, x, edge_index, batch):
             return global_mean_pool(super().forward(x, edge_index), batch)

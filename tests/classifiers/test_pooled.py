@@ -2,9 +2,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch_geometric.data import Batch
-from torch_geometric.nn import GCNConv, global_max_pool, global_mean_pool
-from torch_geometric.utils import to_undirected
 
 import calkit
 from calkit.classifiers.pooled import PooledGCN, fit_pooled
@@ -17,7 +14,10 @@ def fit(graphs, **options):
     return fit_pooled("gcn", graphs, train=TRAIN, validation=VALIDATION, **{"epochs": 3} | options)
 
 
+@pytest.mark.pyg(layers=False)
 def test_batches_equal_those_of_pyg(graphs, pyg_graphs, edge_set):
+    from torch_geometric.data import Batch
+
     items = [0, 3, 4, 17, 60, 61, 119]
     batches = list(minibatches(graphs, items, size=4))
     for batch, chosen in zip(batches, (items[:4], items[4:]), strict=True):
@@ -27,6 +27,7 @@ def test_batches_equal_those_of_pyg(graphs, pyg_graphs, edge_set):
         assert all(torch.equal(batch[key], expected[key]) for key in ("x", "y", "batch", "ptr"))
 
 
+@pytest.mark.pyg(layers=False)
 def test_a_shuffled_pass_has_each_graph_once(graphs):
     numbered = replace(graphs, labels=torch.arange(120))
     seen = torch.cat([batch.y for batch in minibatches(numbered, TRAIN, size=32, shuffle=True)])
@@ -35,7 +36,12 @@ def test_a_shuffled_pass_has_each_graph_once(graphs):
 
 @pytest.mark.parametrize("backend", ["auto", "portable"])
 @pytest.mark.parametrize("undirected", [False, True])
+@pytest.mark.pyg
 def test_logits_and_gradients_equal_pygs_layers(pyg_graphs, backend, undirected):
+    from torch_geometric.data import Batch
+    from torch_geometric.nn import GCNConv, global_max_pool, global_mean_pool
+    from torch_geometric.utils import to_undirected
+
     if undirected:
         pyg_graphs = [g.clone().update({"edge_index": to_undirected(g.edge_index)}) for g in pyg_graphs]
     graphs = GraphSet.from_pyg(pyg_graphs)
@@ -61,12 +67,14 @@ def test_logits_and_gradients_equal_pygs_layers(pyg_graphs, backend, undirected)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.pyg(layers=False)
 def test_it_learns_whatever_the_scale_of_the_features(graphs):
     scaled = replace(graphs, graph=graphs.graph.with_features(500 * graphs.graph.features + 9000))
     answers = fit(scaled, epochs=10)(scaled, TEST).argmax(1)
     assert (answers == graphs.labels[TEST]).float().mean() > 0.85
 
 
+@pytest.mark.pyg(layers=False)
 def test_it_learns_several_labels_with_some_missing(graphs):
     labels = torch.eye(3).long()[graphs.labels]
     labels[::5, 1] = -1
@@ -75,6 +83,7 @@ def test_it_learns_several_labels_with_some_missing(graphs):
     assert calkit.evaluate(labels, logits=logits, nodes=TEST, multilabel=True)["map"] > 0.9
 
 
+@pytest.mark.pyg(layers=False)
 def test_the_best_validation_epoch_is_kept(graphs):
     noisy = replace(graphs, labels=torch.arange(120) * 7 % 11 % 3)
     seen = []
@@ -86,6 +95,7 @@ def test_the_best_validation_epoch_is_kept(graphs):
     assert len(seen) == 15 and right(model) == max(seen) > seen[-1]
 
 
+@pytest.mark.pyg(layers=False)
 def test_training_follows_the_seed_and_never_reads_test_graphs(graphs):
     features, labels = graphs.graph.features.clone(), graphs.labels.clone()
     features[graphs.offsets[TEST[0]] :], labels[TEST] = 77, 0
@@ -96,6 +106,7 @@ def test_training_follows_the_seed_and_never_reads_test_graphs(graphs):
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.pyg(layers=False)
 def test_graphs_without_features_are_told_apart_by_degree():
     path, empty = torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]]), []
     bare = GraphSet.from_graphs([(path, 3), (empty, 3)] * 60, [0, 1] * 60)
@@ -110,6 +121,12 @@ def test_bad_settings(graphs):
 
 
 @pytest.mark.gpu
+@pytest.mark.pyg(layers=False)
 def test_cuda_agrees_with_the_cpu(graphs):
     on_gpu = graphs.to("cuda")
     torch.testing.assert_close(fit(on_gpu)(on_gpu).cpu(), fit(graphs)(graphs), atol=1e-2, rtol=1e-2)
+
+
+def test_a_pyg_that_does_not_import_is_named(graphs, broken_pyg):
+    with pytest.raises(calkit.InputError, match=r"needs PyG.*does not import"):
+        fit(graphs)

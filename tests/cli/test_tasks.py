@@ -26,6 +26,7 @@ def molecules(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.pyg(layers=False)
 def test_run_crosses_losses_calibrators_and_test_sets(cli, molecules, tmp_path):
     options = "--loss nll --loss maxent -c ts -c vs -c ets --shift size --shift edges:strength=0.5 --epochs 6"
     done = cli("run", "--dataset", molecules, *options.split(), "--runs", 1, "--out", tmp_path / "out")
@@ -43,6 +44,7 @@ def test_a_node_calibrator_refuses_before_any_training(cli, molecules, tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::calkit.CalibrationWarning")
+@pytest.mark.pyg(layers=False)
 def test_the_shifted_graphs_affect_only_their_own_scores(graphs, monkeypatch):
     def nll_by_test_set(scale):
         other = replace(graphs, graph=graphs.graph.with_features(scale * graphs.graph.features))

@@ -137,6 +137,7 @@ def test_broken_celeba_files(celeba, name, damage, message):
 
 
 @pytest.mark.slow
+@pytest.mark.pyg(layers=False)
 def test_the_abstracts_experiment_runs(celeba, cli, tmp_path):
     options = ["--shift", "resolution", "--loss", "maxent", "-c", "ts", "--protocol", "paper", "--runs", 1]
     done = cli("run", "--dataset", celeba, *options, "--epochs", 2, "--out", tmp_path / "out")

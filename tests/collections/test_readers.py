@@ -3,8 +3,6 @@ import gzip
 import numpy as np
 import pytest
 import torch
-from torch_geometric.io import read_tu_data
-from torch_geometric.utils import from_smiles
 
 import calkit
 from calkit.collections import GraphSet, is_collection, load_collection, node_features, read_smiles, read_tu
@@ -26,7 +24,10 @@ def test_a_tu_folder(tu_folder, edge_set):
 
 
 @pytest.mark.parametrize(("folder", "name"), [("ENZYMES", "ENZYMES"), ("PROTEINS_cleaned", "PROTEINS")])
+@pytest.mark.pyg(layers=False)
 def test_real_tu_folders_agree_with_pyg(data_dir, monkeypatch, folder, name):
+    from torch_geometric.io import read_tu_data
+
     monkeypatch.setenv("CALKIT_DATA", str(data_dir))
     graphs = load_collection(name.lower())
     expected, slices, _ = read_tu_data(str(data_dir / "raw" / folder), name)
@@ -54,7 +55,10 @@ def test_a_broken_tu_folder(tu_folder, part, text, message):
         read_tu(tu_folder)
 
 
+@pytest.mark.pyg(layers=False)
 def test_molecules_agree_with_pyg(tmp_path, edge_set):
+    from torch_geometric.utils import from_smiles
+
     graphs = read_smiles(table(tmp_path, MOLECULES))
     assert (graphs.task.name, graphs.class_names) == ("multilabel", ("toxic", "sweet"))
     assert graphs.labels.tolist() == [[1, -1], [0, 1], [-1, 0]]

@@ -167,6 +167,7 @@ def test_files_of_one_name_stay_apart_and_features_are_optional(run, write_graph
     assert [row["dataset"] for row in rows[::2]] == list(map(str, paths)) and rows[2]["accuracy"] > 0.4
 
 
+@pytest.mark.pyg(layers=False)
 def test_a_set_of_graphs_refuses_a_node_calibrator_and_serves_scaling(run, data_dir):
     arguments = "--dataset", data_dir / "raw" / "ENZYMES", "--runs", 1, "--epochs", 2
     refused = run(*arguments, "-c", "gets")

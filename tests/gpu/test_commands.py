@@ -64,6 +64,7 @@ def test_fit_on_the_gpu_and_apply_anywhere(cli, toy, tmp_path, monkeypatch):
     np.testing.assert_allclose(np.load("cuda.npy"), np.load("cpu.npy"), atol=1e-4)
 
 
+@pytest.mark.pyg
 def test_a_pyg_model_on_the_gpu_is_calibrated_there(toy):
     from torch_geometric.data import Data
     from torch_geometric.nn import GCN

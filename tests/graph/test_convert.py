@@ -3,9 +3,6 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
-from torch_geometric import EdgeIndex
-from torch_geometric.data import Data, HeteroData
-from torch_geometric.transforms import ToSparseTensor
 
 from calkit import Graph, InputError
 
@@ -21,12 +18,19 @@ def assert_is_the_example(graph, undirected=False):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.pyg(layers=False)
 def test_pyg():
+    from torch_geometric import EdgeIndex
+    from torch_geometric.data import Data, HeteroData
+    from torch_geometric.transforms import ToSparseTensor
+
     assert_is_the_example(Graph.from_pyg(Data(X, EDGES)))
     assert_is_the_example(Graph.from_pyg(Data(X, EdgeIndex(EDGES))))
     assert_is_the_example(Graph.from_pyg(ToSparseTensor(layout=torch.sparse_csr)(Data(X, EDGES))))
     assert_is_the_example(Graph.from_pyg(Data(X, EDGES), undirected=True), undirected=True)
     assert Graph.from_pyg(Data(num_nodes=3)).num_edges == 3
+    with pytest.raises(InputError, match="to_homogeneous"):
+        Graph.from_pyg(HeteroData())
 
 
 def test_dgl():
@@ -64,8 +68,7 @@ def test_networkx_with_names():
 @pytest.mark.parametrize(
     ("convert", "cause"),
     [
-        (lambda: Graph.from_pyg(HeteroData()), "to_homogeneous"),
-        (lambda: Graph.from_dgl(Data()), "DGLGraph"),
+        (lambda: Graph.from_dgl(object()), "DGLGraph"),
         (lambda: Graph.from_scipy(np.eye(2)), "SciPy sparse"),
         (lambda: Graph.from_scipy(scipy.sparse.eye(2, 3)), "square"),
         (lambda: Graph.from_networkx(nx.path_graph(3), "x"), "no attribute 'x'"),

@@ -1,17 +1,15 @@
 """Plain and fused experts, in any order under one gate, against the dense formula."""
 
 import itertools
-from pathlib import Path
 
 import networkx
 import pytest
 import torch
-from torch_geometric.nn import GCN, GCNConv, SAGEConv, Sequential
+from example_plugins import EXAMPLES
 
 import calkit
 from calkit import Batch, Context, Shapes, nn
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples" / "plugins").glob("*.py"))
 NODES, CLASSES = 90, 3
 
 
@@ -44,6 +42,8 @@ class Plain(torch.nn.Linear):
 
 class Wrapped(nn.PyGExpert):
     def __init__(self, shapes):
+        from torch_geometric.nn import GCNConv
+
         super().__init__(GCNConv(shapes.features, shapes.outputs, normalize=False), nn.node_features)
 
     def dense(self, adjacency, logits, features):
@@ -70,6 +70,7 @@ def normalized(adjacency):
 
 @pytest.mark.parametrize("backend", ["auto", "portable"])
 @pytest.mark.parametrize(("outputs", "sparse"), [(1, False), (CLASSES, True)])
+@pytest.mark.pyg
 def test_experts_mix_in_any_order_as_the_dense_formula_says(backend, outputs, sparse):
     torch.manual_seed(0)
     edges, logits, features = (
@@ -151,14 +152,20 @@ def test_the_example_computes_pagerank(toy):
 
 
 def lazy_stack(shapes):
+    from torch_geometric.nn import SAGEConv, Sequential
+
     layers = [(SAGEConv(-1, 8), "x, edge_index -> x"), torch.nn.ReLU(), torch.nn.LazyLinear(shapes.outputs)]
     return nn.PyGExpert(Sequential("x, edge_index", layers), nn.node_features)
 
 
-@pytest.mark.parametrize(
-    "factory",
-    [lazy_stack, lambda shapes: nn.PyGExpert(GCN(shapes.classes, 8, 2, shapes.outputs, dropout=0.5))],
-)
+def ready_made(shapes):
+    from torch_geometric.nn import GCN
+
+    return nn.PyGExpert(GCN(shapes.classes, 8, 2, shapes.outputs, dropout=0.5))
+
+
+@pytest.mark.parametrize("factory", [lazy_stack, ready_made])
+@pytest.mark.pyg
 def test_a_pyg_stack_is_an_expert_in_one_line(toy, factory):
     calkit.testing.check_expert(factory)
     calkit.register(experts={"stack": factory})

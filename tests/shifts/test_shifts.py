@@ -46,8 +46,8 @@ def test_the_size_shift(graphs, spec, sizes):
     assert data is graphs and set(graphs.sizes[items].tolist()) == sizes
 
 
-def test_the_degree_of_a_graph_is_its_mean(graphs, pyg_graphs):
-    degrees = torch.tensor([graph.num_edges / graph.num_nodes for graph in pyg_graphs])
+def test_the_degree_of_a_graph_is_its_mean(graphs, small_graphs):
+    degrees = torch.tensor([graph.edge_index.shape[1] / len(graph.x) for graph in small_graphs])
     trial = make_trial(graphs, ["degree"], seed=0)
     assert degrees[trial.shifted["degree"][1]].max() < degrees[trial.split.train].min()
 

@@ -1,12 +1,13 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
-from torch_geometric.data import Data
 
 from calkit.collections import GraphSet
 
 
 @pytest.fixture(scope="session")
-def pyg_graphs():
+def small_graphs():
     """120 directed graphs of 1 to 15 nodes, whose features give their class away."""
     generator = torch.Generator().manual_seed(0)
     graphs = []
@@ -14,13 +15,20 @@ def pyg_graphs():
         nodes, label = 1 + number * 7 % 15, number % 4 % 3
         edges = (torch.rand(nodes, nodes, generator=generator) < 0.25).fill_diagonal_(False).nonzero().T
         x = torch.randn(nodes, 3, generator=generator) + 2 * torch.eye(3)[label]
-        graphs.append(Data(x=x, edge_index=edges, y=torch.tensor([label])))
+        graphs.append(SimpleNamespace(x=x, edge_index=edges, y=torch.tensor([label])))
     return graphs
 
 
 @pytest.fixture(scope="session")
-def graphs(pyg_graphs):
-    return GraphSet.from_pyg(pyg_graphs)
+def pyg_graphs(small_graphs):
+    from torch_geometric.data import Data
+
+    return [Data(**vars(graph)) for graph in small_graphs]
+
+
+@pytest.fixture(scope="session")
+def graphs(small_graphs):
+    return GraphSet.from_pyg(small_graphs)
 
 
 @pytest.fixture(scope="session")

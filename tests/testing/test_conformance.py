@@ -2,17 +2,15 @@
 
 import itertools
 import random
-from pathlib import Path
 
 import pytest
 import torch
+from example_plugins import EXAMPLES
 
 import calkit
 from calkit.nn import centred_logits
 from calkit.testing import ConformanceError
 from calkit.testing.checking import RULES
-
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples" / "plugins").glob("*.py"))
 
 
 def check(kind, *arguments, **options):
@@ -24,7 +22,9 @@ def check(kind, *arguments, **options):
     [
         pytest.param(entry.kind, entry.name, marks=[pytest.mark.slow] * (entry.kind == "calibrator"))
         for entry in calkit.Registry(EXAMPLES).entries()
-    ],
+        if entry.name != "sage"
+    ]
+    + [pytest.param("expert", "sage", marks=pytest.mark.pyg)],
 )
 def test_built_ins_and_examples_conform(kind, name):
     check(kind, name, plugins=EXAMPLES)

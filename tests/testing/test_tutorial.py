@@ -45,6 +45,7 @@ def test_the_first_expert_has_ten_lines():
 
 
 @pytest.mark.slow
+@pytest.mark.pyg
 def test_the_examples_install_as_a_package(tmp_path):
     source, site = shutil.copytree(EXAMPLES, tmp_path / "source"), tmp_path / "site"
     pip = [

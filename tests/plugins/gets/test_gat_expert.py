@@ -20,6 +20,7 @@ def as_gatconv(attention, heads):
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", [None, "paper/cora"])
 @pytest.mark.parametrize(("layers", "hidden", "outputs"), [(1, 16, 1), (2, 16, 4), (3, 5, 1), (4, 8, 4)])
+@pytest.mark.pyg
 def test_each_stacked_expert_is_a_pyg_network(toy, layers, hidden, outputs, preset):
     torch.manual_seed(0)
     options = {"inputs": ("logits", "logits"), "layers": layers, "hidden": hidden, "preset": preset}

@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 from torch.nn.functional import softplus
-from torch_geometric.nn import CorrectAndSmooth
 
 import calkit
 
@@ -71,7 +70,10 @@ def test_untrained_they_are_temperature_scaling(name, toy):
     assert nll[0] == pytest.approx(nll[1], rel=1e-4)
 
 
+@pytest.mark.pyg
 def test_correct_smooth_is_that_of_pyg(toy):
+    from torch_geometric.nn import CorrectAndSmooth
+
     model, seen = fitted(toy, "correct_smooth:preset=paper/cora"), torch.arange(160)
     theirs, given = CorrectAndSmooth(50, 0.8, 50, 0.8), (toy.labels[seen], seen, toy.graph.edge_index)
     smoothed = theirs.smooth(theirs.correct(toy.logits.softmax(1), *given), *given)
