@@ -74,6 +74,6 @@ def main(arguments: list[str] | None = None) -> None:
         hide_pyg_warnings()
         try:
             app(arguments, prog_name="calkit")
-        except (InputError, PermissionError) as error:
+        except (InputError, OSError) as error:
             print(f"Error: {error}", file=sys.stderr)
             sys.exit(2)
