@@ -1,13 +1,31 @@
 """Refusing a job that cannot fit, before it starts."""
 
-from contextlib import suppress
+import json
+import math
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from calkit.errors import InputError
+from calkit.utils.cgroups import free_by_cgroup
 
 _ALWAYS_FITS = 1 << 28
+_CLOCK_SLACK = 1  # seconds: the start of a process is not known more exactly
+_claims_folder: ContextVar[Path | None] = ContextVar("claims_folder", default=None)
+
+
+class _Claim(NamedTuple):
+    """What a worker is about to take. The system cannot report it as used before it is."""
+
+    memory: str  # which memory: a device, under certain limits
+    needed: float
+    capacity: float  # what would be free if no worker had a job
 
 
 def available_bytes(device: torch.device) -> int:
@@ -16,19 +34,80 @@ def available_bytes(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + idle
     import psutil
 
-    limits, used = [psutil.virtual_memory().available], psutil.Process().memory_info()
-    # A container's limit, and `ulimit -v`, are not part of what the machine reports.
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()) - used.rss)
-    if hasattr(psutil, "RLIMIT_AS") and (limit := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
-        limits.append(limit - used.vms)
-    return max(min(limits), 0)
+    return max(min([psutil.virtual_memory().available, *free_by_cgroup().values()]), 0)
 
 
 def require_memory(needed: float, device: torch.device, job: str) -> None:
-    if needed > _ALWAYS_FITS and needed > (available := available_bytes(device)):
-        raise InputError(
-            f"{job} needs about {needed / 1e9:.1f} GB of memory, but {available / 1e9:.1f} GB is free "
-            f"on {device}. Use a smaller model, a lighter calibrator or a larger machine."
-        )
+    """`job` begins the error's sentence, as "Fitting gets" and "Applying gets" do."""
+    if needed <= _ALWAYS_FITS:
+        return
+    free = available_bytes(device)
+    if needed > (available := min(free, _address_space_left(device))):
+        advice = "Use a smaller model, a lighter calibrator or a larger machine."
+        if _claims_folder.get():
+            advice += " Fewer workers may help too."
+    elif needed > (available := _claim(needed, free, device)):
+        advice = "Other workers have claimed the rest. Run again with fewer; finished cells are kept."
+    else:
+        return
+    raise InputError(
+        f"{job} needs about {needed / 1e9:.1f} GB of memory, but {max(available, 0) / 1e9:.1f} GB is free "
+        f"on {device}. {advice}"
+    )
+
+
+@contextmanager
+def sharing_memory(folder: Path) -> Iterator[None]:
+    """Around a worker's job: its checks allow for the jobs of the workers that were given the same folder."""
+    folder /= f"calkit-memory-{platform.node()}"  # machines may share a file system
+    token = _claims_folder.set(folder)
+    try:
+        yield
+    finally:
+        _claims_folder.reset(token)
+        (folder / f"{os.getpid()}.json").unlink(missing_ok=True)
+
+
+def _address_space_left(device: torch.device) -> float:
+    """Under `ulimit -v`, which holds for each process by itself."""
+    import psutil
+
+    process = psutil.Process()
+    limited = device.type == "cpu" and hasattr(psutil, "RLIMIT_AS")
+    limit = process.rlimit(psutil.RLIMIT_AS)[0] if limited else 0
+    return limit - process.memory_info().vms if limit > 0 else math.inf
+
+
+def _claim(needed: float, free: int, device: torch.device) -> float:
+    """What the other workers' claims leave. If that is enough, this process's claim is recorded."""
+    if (folder := _claims_folder.get()) is None:
+        return free
+    from filelock import FileLock
+
+    memory = _memory_of(device)
+    folder.mkdir(exist_ok=True)
+    with FileLock(folder / "lock"):
+        others = [claim for claim in _other_claims(folder) if claim.memory == memory]
+        capacity = max([free, *(claim.capacity for claim in others)])
+        left = capacity - sum(claim.needed for claim in others)
+        if needed <= left:
+            (folder / f"{os.getpid()}.json").write_text(json.dumps(_Claim(memory, needed, capacity)))
+    return left
+
+
+def _memory_of(device: torch.device) -> str:
+    if device.type == "cuda":
+        return str(torch.cuda.get_device_properties(device).uuid)
+    return " ".join(map(str, free_by_cgroup()))
+
+
+def _other_claims(folder: Path) -> Iterator[_Claim]:
+    """A killed worker leaves its file behind, and a later process may get its number."""
+    import psutil
+
+    for file in folder.glob("*.json"):
+        with suppress(psutil.Error, OSError, ValueError):
+            process = psutil.Process(int(file.stem))
+            is_writer = process.create_time() <= file.stat().st_mtime + _CLOCK_SLACK
+            if process.pid != os.getpid() and is_writer and process.status() != psutil.STATUS_ZOMBIE:
+                yield _Claim(*json.loads(file.read_text()))
