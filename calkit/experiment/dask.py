@@ -1,13 +1,15 @@
 """Jobs on a Dask cluster, whose workers need calkit but none of the user's files."""
 
 import itertools
+import queue
 import sys
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property, partial
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +17,17 @@ import msgspec
 
 from calkit.errors import InputError
 from calkit.experiment.digest import code_digest
-from calkit.experiment.executor import Executor, Job, Outcome, Workers
-from calkit.registry.plugin_errors import describe_error
+from calkit.experiment.executor import WORKER_DIED, Executor, Job, Outcome, Workers
+from calkit.utils.memory import sharing_memory
 
 try:
     import distributed
 except ImportError as error:
     raise InputError("--scheduler needs Dask: pip install distributed") from error
+
+WORKER_TIMEOUT = 30  # seconds to wait for a worker to start, or to be restarted
+_POLL_SECONDS = 0.5  # between looks for new workers
+_NO_WORKERS = "The Dask cluster has no workers left."
 
 # The random state, the warning filters and the clock are shared by a Dask worker's threads.
 _ONE_AT_A_TIME = threading.Lock()
@@ -66,7 +72,8 @@ def _install(sources: dict[str, bytes], folder: Path) -> None:
 
 
 def _perform(shipment: Shipment, job: Job) -> Outcome:
-    with _ONE_AT_A_TIME:
+    # The workers of one machine have their folders side by side.
+    with _ONE_AT_A_TIME, sharing_memory(Path(distributed.get_worker().local_directory).parent):
         return shipment.executor.perform(job)
 
 
@@ -77,24 +84,70 @@ def open_cluster(executor: Executor, address: str) -> Iterator[Workers]:
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot reach the Dask scheduler at {address}: {error}") from error
     with client:
-        try:
-            (shipment,) = client.scatter([Shipment.of(executor)], broadcast=True, hash=False)
-        except TimeoutError as error:
-            raise InputError(f"The Dask scheduler at {address} has no workers.") from error
-        yield partial(_outcomes, client, shipment)
+        cluster = _Cluster(client, Shipment.of(executor))
+        if not cluster.wait_for_a_worker():
+            raise InputError(f"The Dask scheduler at {address} has no workers.")
+        yield cluster.outcomes
 
 
-def _outcomes(client: Any, shipment: Any, jobs: Iterable[Job]) -> Iterator[Outcome]:
-    waiting, running, keys = iter(jobs), distributed.as_completed(loop=client.loop), {}
-    ahead = 2 * len(client.nthreads())
-    while True:
-        for job in itertools.islice(waiting, ahead - running.count()):
-            future = client.submit(_perform, shipment, job, pure=False)
-            keys[future.key] = job.key
-            running.add(future)
-        if (future := next(running, None)) is None:
-            return
+@dataclass
+class _Cluster:
+    """Each worker gets one job at a time, and its own copy of the data.
+
+    Both are lost if it dies, so Dask cancels that job. It would otherwise retry it on the other workers,
+    and a job that kills its worker would take their jobs with it.
+    """
+
+    client: Any
+    shipment: Shipment
+    copies: dict[str, Any] = field(default_factory=dict)
+    deserted: bool = False
+
+    def wait_for_a_worker(self) -> bool:
         try:
-            yield future.result()
-        except distributed.KilledWorker as error:
-            yield Outcome(keys[future.key], error=describe_error(error))
+            self.client.wait_for_workers(1, timeout=0.1 if self.deserted else WORKER_TIMEOUT)
+            self.deserted = False
+        except TimeoutError:
+            self.deserted = True
+        return not self.deserted
+
+    def outcomes(self, jobs: Iterable[Job]) -> Iterator[Outcome]:
+        waiting = iter(jobs)
+        running: dict[Any, tuple[str, str]] = {}  # each future's worker, and its job's key
+        finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        job = next(waiting, None)
+        while job or running:
+            for worker in self._workers() - {worker for worker, _ in running.values()} if job else ():
+                if job and (future := self._submit(job, worker)) is not None:
+                    running[future] = worker, job.key
+                    future.add_done_callback(finished.put)
+                    job = next(waiting, None)
+            if job and not running and not self.wait_for_a_worker():
+                yield from (Outcome(left.key, error=_NO_WORKERS) for left in itertools.chain([job], waiting))
+                return
+            with suppress(queue.Empty):
+                future = finished.get(timeout=_POLL_SECONDS)
+                yield _outcome(future, running.pop(future)[1])
+
+    def _workers(self) -> set[str]:
+        return set(self.client.nthreads())
+
+    def _submit(self, job: Job, worker: str) -> Any:
+        """None if the worker has just gone."""
+        if worker not in self.copies or self.copies[worker].status != "finished":
+            try:
+                (self.copies[worker],) = self.client.scatter([self.shipment], workers=[worker], hash=False)
+            except (KeyError, OSError):
+                if worker in self._workers():
+                    raise
+                return None
+        # A worker that retires in good order hands its copy on, and the job may follow it.
+        place = {"workers": [worker], "allow_other_workers": True}
+        return self.client.submit(_perform, self.copies[worker], job, pure=False, **place)
+
+
+def _outcome(future: Any, key: str) -> Outcome:
+    try:
+        return future.result()
+    except (distributed.KilledWorker, CancelledError):
+        return Outcome(key, error=WORKER_DIED)

@@ -17,6 +17,8 @@ from calkit.ops.backend import use_backend
 from calkit.registry.plugin_errors import describe_error
 from calkit.utils.pyg import hide_pyg_warnings
 
+WORKER_DIED = "Its worker process died: it crashed, or was killed, perhaps for lack of memory."
+
 
 @dataclass
 class Job:
