@@ -6,13 +6,16 @@ import warnings
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
+from calkit.calibration.examples import Examples, checked_graph
 from calkit.calibration.file_format import write_file
 from calkit.calibration.prediction import Prediction
-from calkit.calibration.problem import Problem, problems_of
-from calkit.calibration.state import Fitted, checked_graph
+from calkit.calibration.prior import read_prior
+from calkit.calibration.problem import Problem
+from calkit.calibration.state import Fitted
 from calkit.errors import CalibrationWarning, InputError
 from calkit.graph import Graph
 from calkit.nn.context import Context, Shapes
@@ -21,9 +24,9 @@ from calkit.registry import Registry, default_registry
 from calkit.registry.configurable import Configurable
 from calkit.registry.options import Seed
 from calkit.task import Task
-from calkit.utils import checks
+from calkit.utils import frames
 from calkit.utils.memory import require_memory
-from calkit.utils.torch_state import seeded
+from calkit.utils.torch_state import plain_torch, seeded
 
 
 class Calibrator(Configurable):
@@ -87,6 +90,8 @@ class Calibrator(Configurable):
         if len(problem.calibration):
             problem.context.adapt(module)
             self.solve(module, problem)
+            if problem.given_weights is not None and "weights" not in problem.reads:
+                raise InputError(f"{self.name} cannot take weights: its solve does not read problem.weights.")
         else:
             message = "A label is missing for every calibration item, so it is not calibrated."
             warnings.warn(message, CalibrationWarning, stacklevel=4)
@@ -109,34 +114,44 @@ class Calibrator(Configurable):
         calibration: Any,
         train: Any = None,
         probs: Any = None,
+        weights: Any = None,
         multilabel: bool = False,
     ) -> Self:
-        """Fits on the `calibration` nodes. `train` are the classifier's own; both are masks or indices."""
-        task = Task.of(multilabel)
-        if multilabel:
+        """Fits on the `calibration` nodes. `train` are the classifier's own; both are masks or indices.
+
+        `weights` has a number for each node: how often it counts, if it is a calibration node.
+        """
+        examples = Examples.of(Task.of(multilabel), graph, logits, probs, labels, calibration, train, weights)
+        state = self.fit_state(examples, examples.problems())
+        if self.reads_features:
+            state.require_features(graph)
+        self.state = state
+        return self
+
+    def fit_state(self, examples: Examples, problems: list[Problem]) -> Fitted:
+        """The result of a fit to the `problems` of `examples`. The calibrator itself stays as it is."""
+        task, graph, first = examples.task, examples.graph, problems[0]
+        if task.multilabel:
             self.require_task(task)
         if graph is None and self.needs_graph:
             raise InputError(f"{self.name} needs a graph, but it was given None.")
-        scores = task.read_scores(logits, probs)
-        with seeded(self.seed, scores.device):
-            # A graph keeps products of a tensor while that object lives, and the caller's may be refilled.
-            scores = checks.as_tensor(scores, "logits").float().detach()
-            graph = checked_graph(graph, scores)
-            problems = problems_of(task, graph, scores, labels, calibration, train)
-            self.state = self._fitted(task, graph, Shapes.of(graph, scores.shape[1]), problems)
-        return self
-
-    def _fitted(self, task: Task, graph: Graph | None, shapes: Shapes, problems: list[Problem]) -> Fitted:
-        first = problems[0]
-        part = dataclasses.replace(shapes, classes=first.context.logits.shape[1])
-        require_memory(self.memory_needed(part, first.context), first.labels.device, f"Fitting {self.name}")
-        modules = [self._solved(part, problem) for problem in problems]
+        with seeded(self.seed, examples.logits.device):
+            shapes = Shapes.of(graph, examples.logits.shape[1])
+            part = self._require_memory(shapes, first.context, "Fitting")
+            modules = [self._solved(part, problem) for problem in problems]
+            shares = torch.stack([problem.class_shares() for problem in problems])
         epochs = max(len(problem.history.get("stopping", ())) for problem in problems)
-        state = Fitted(self.name, task, modules, shapes, first.context.reads, epochs)
+        state = Fitted(self.name, task, modules, shapes, first.context.reads, shares, epochs)
         if not task.multilabel:
             state.history = first.history
             state.remember(graph, first.train, first.labels)
         return state
+
+    def _require_memory(self, shapes: Shapes, context: Context, job: str) -> Shapes:
+        """The shapes of one part of the task."""
+        part = dataclasses.replace(shapes, classes=context.logits.shape[1])
+        require_memory(self.memory_needed(part, context), context.logits.device, f"{job} {self.name}")
+        return part
 
     def predict(
         self,
@@ -146,17 +161,27 @@ class Calibrator(Configurable):
         probs: Any = None,
         train: Any = None,
         known: Any = None,
+        prior: Any = None,
     ) -> Prediction:
         """The calibrated `probs`, `logits` and `confidence`, and the method's `details`, from one pass.
 
         `train` and `known` (labels, -1 where unknown) are for calibrators that read them. On the graph that
-        was fitted, both are remembered.
+        was fitted, both are remembered. `prior` has the class shares here, if they are not those of the
+        calibration nodes; "estimate" finds them from the predictions.
         """
-        state = self.fitted
+        state, given = self.fitted, logits if probs is None else probs
         scores = state.task.read_scores(logits, probs)
+        (known,), (train,) = frames.aligned(given, known=known), frames.aligned_nodes(given, train=train)
         if self.reads_features:
             state.require_features(graph)
-        return Prediction(state.task, scores, state.apply(graph, scores, train, known, self.memory_needed))
+        with plain_torch(scores.device):
+            priors = None if prior is None else read_prior(state.task, prior, scores.shape[1])
+            contexts = state.contexts(checked_graph(graph, scores, given), scores, train, known)
+            self._require_memory(state.shapes, contexts[0], "Applying")
+            outputs = state.outputs(contexts)
+            if priors is not None:
+                outputs, prior = state.under_prior(outputs, contexts, priors)
+        return Prediction(state.task, scores, state.task.join(outputs), prior)
 
     def predict_proba(self, graph: Graph | None, logits: Any = None, **arguments: Any) -> Tensor:
         """[N, K] calibrated probabilities: `predict(...).probs`."""

@@ -1,13 +1,18 @@
 """Calibrators that are fitted by gradient descent."""
 
+import inspect
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from calkit.calibration.calibrator import Calibrator
 from calkit.calibration.problem import Problem
+from calkit.errors import InputError
 from calkit.nn.batch import Batch
 from calkit.nn.training import Schedule, descend
 from calkit.ops.replay import each_pass, is_replayable
@@ -39,24 +44,27 @@ class IterativeCalibrator(Calibrator):
 
     def solve(self, module: Any, problem: Problem) -> None:
         self.start(module, problem)
+        if self.needs_graph and not self.released:
+            problem = problem.without_copies()
         training, stopping = Batch.pair(problem.context, *self._split(problem))
         labels, held_out = training.take(problem.labels), stopping.take(problem.labels)
         classes = problem.context.logits.shape[1]
         loss = self.registry.loss_for(self.loss, Task(), problem.labels[problem.calibration], classes)
+        fitting_loss, stopping_loss = (self._weighted(loss, problem, b.rows) for b in (training, stopping))
         tracked: dict[str, list[Tensor]] = defaultdict(list)
 
         def objective() -> Tensor:
             logits = module(training)
             terms = [*training.penalties, self.regulariser(logits, labels)]
             training.penalties.clear()
-            return sum((term for term in terms if isinstance(term, Tensor)), loss(logits, labels))
+            return sum((term for term in terms if isinstance(term, Tensor)), fitting_loss(logits, labels))
 
         def criterion() -> Tensor:
             logits = module(stopping)
             stopping.penalties.clear()
             for name, value in stopping.tracked.items():
                 each_pass(_keep, tracked[name], value)
-            return loss(logits, held_out)
+            return stopping_loss(logits, held_out)
 
         values = descend(
             module,
@@ -68,6 +76,17 @@ class IterativeCalibrator(Calibrator):
             {name: torch.stack(rows[-len(values) :]).cpu() for name, rows in tracked.items()}
         )
         problem.history["stopping"] = torch.tensor(values)
+
+    def _weighted(self, loss: Module, problem: Problem, rows: Any) -> Callable[[Tensor, Tensor], Tensor]:
+        weights = problem.weights_at(rows)
+        # The classifier's training nodes, on which the released code stops, have no weights.
+        if weights is None or (weights == weights[0]).all():
+            return loss
+        if "weights" in inspect.signature(loss.forward).parameters:
+            return partial(loss, weights=weights)
+        if problem.user_weighted:
+            raise InputError(f"The loss {self.loss} cannot take weights: its forward has no such parameter.")
+        return loss
 
     def _split(self, problem: Problem) -> tuple[Tensor, Tensor]:
         nodes = problem.calibration

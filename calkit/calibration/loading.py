@@ -40,7 +40,15 @@ def restore_calibrator(manifest: Manifest, tensors: dict[str, Tensor], registry:
         with seeded(0, torch.device("cpu")), _NoLargerThan(weights):
             sizes = task.part_sizes(shapes.classes)
             modules = [model.build(dataclasses.replace(shapes, classes=size)).eval() for size in sizes]
-        state = Fitted(model.name, task, modules, shapes, set(manifest.reads), manifest.epochs)
+        state = Fitted(
+            model.name,
+            task,
+            modules,
+            shapes,
+            set(manifest.reads),
+            tensors.get("class_shares"),
+            manifest.epochs,
+        )
         state.module.load_state_dict(weights)
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:400]

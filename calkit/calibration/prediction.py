@@ -13,7 +13,10 @@ _ROUNDING = 1e-6  # relative: a few steps of float32
 class Prediction:
     """`details` has tensors with a row per node: the module's "logits", and whatever else it records."""
 
-    def __init__(self, task: Task, uncalibrated: Tensor, details: dict[str, Tensor]) -> None:
+    def __init__(
+        self, task: Task, uncalibrated: Tensor, details: dict[str, Tensor], prior: Tensor | None = None
+    ) -> None:
+        self.prior = prior  # the class shares that were given or estimated
         # `uncalibrated` is the caller's, and may have changed by the time that a property is read.
         self.task, self.details, self.multilabel = task, details, task.multilabel
         self._output = details["logits"].to(uncalibrated.dtype)

@@ -1,16 +1,13 @@
 """What a calibrator is fitted on."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from calkit.graph import Graph
 from calkit.nn.batch import Batch
 from calkit.nn.context import Context
-from calkit.task import Task
-from calkit.utils import checks
+from calkit.nn.copies import originals
 
 
 @dataclass(frozen=True)
@@ -24,34 +21,50 @@ class Problem:
     calibration: Tensor
     train: Tensor
     labels: Tensor
+    given_weights: Tensor | None = None
+    user_weighted: bool = False  # if not, any weights only count copies
     history: dict[str, Tensor] = field(default_factory=dict)
+    reads: set[str] = field(default_factory=set)
+
+    @property
+    def weights(self) -> Tensor | None:
+        """[N] float32: how often each calibration node counts; None if once. Their mean is at least 1.
+
+        A fit that was given weights and never read them is refused.
+        """
+        self.reads.add("weights")
+        return self.given_weights
+
+    def weights_at(self, rows: Tensor) -> Tensor | None:
+        return None if self.weights is None else self.weights[rows]
 
     def batch(self, rows: Tensor | None = None) -> Batch:
         return Batch(self.context, rows)
 
+    def class_shares(self) -> Tensor:
+        """[K] among the calibration nodes, where an absent class counts as half a node."""
+        rows, classes = self.calibration.cpu(), self.context.logits.shape[1]
+        weights = None if self.given_weights is None else self.given_weights.cpu()[rows].double()
+        counts = torch.bincount(self.labels.cpu()[rows], weights, classes).double()
+        counts[counts == 0] = 0.5
+        return counts / counts.sum()
+
     def with_logits(self, logits: Tensor) -> "Problem":
         """The calibration rows alone, with these [rows, K] logits and no graph."""
         rows = torch.arange(len(logits), device=logits.device)
-        return Problem(Context(None, logits), rows, rows[:0], self.labels[self.calibration])
+        labels, weights = self.labels[self.calibration], self.weights_at(self.calibration)
+        return Problem(Context(None, logits), rows, rows[:0], labels, weights, self.user_weighted)
 
+    def without_copies(self) -> "Problem":
+        """One calibration node stands for all its copies, with their total weight.
 
-def problems_of(
-    task: Task, graph: Graph | None, logits: Tensor, labels: Any, calibration: Any, train: Any
-) -> list[Problem]:
-    """The one problem of a multi-class task, or a two-class problem for each label."""
-    (n, classes), device = logits.shape, logits.device
-    calibration = checks.as_nodes(calibration, n, "calibration").to(device)
-    if train is None:
-        train = calibration[:0]
-    else:
-        train = checks.as_nodes(train, n, "train", allow_empty=True).to(device)
-        checks.require_disjoint(calibration=calibration, train=train)
-    rows = torch.cat([calibration, train])
-    given = task.read_labels(labels, rows, n, classes).to(device)
-    known = given.new_full((n, *given.shape[1:]), checks.UNKNOWN).index_copy_(0, rows, given)
-    if not task.multilabel:
-        return [Problem(Context(graph, logits, train, known), calibration, train, known)]
-    return [
-        Problem(Context(graph, part), calibration[y[calibration] >= 0], train[y[train] >= 0], y)
-        for part, y in zip(task.split_logits(logits), known.T, strict=True)
-    ]
+        A fit that holds out some nodes would otherwise be judged on copies of those that it has seen.
+        """
+        original = originals(self.context, self.labels, preferred=self.calibration)
+        if original is None:
+            return self
+        rows, own = self.calibration, self.weights_at(self.calibration)
+        totals = torch.bincount(original[rows].cpu(), None if own is None else own.cpu(), len(original))
+        return replace(
+            self, calibration=rows[original[rows] == rows], given_weights=totals.float().to(rows.device)
+        )

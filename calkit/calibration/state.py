@@ -1,7 +1,6 @@
 """The state of a fitted calibrator, and its application to a graph."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module, ModuleList
 
 from calkit.calibration.file_format import WEIGHTS, Sizes
+from calkit.calibration.prior import estimate_prior, moved
 from calkit.errors import InputError, PluginError
 from calkit.graph import Graph
 from calkit.nn.batch import Batch
@@ -16,8 +16,6 @@ from calkit.nn.context import Context, Shapes
 from calkit.registry.configurable import Configurable
 from calkit.task import Task
 from calkit.utils import checks
-from calkit.utils.memory import require_memory
-from calkit.utils.torch_state import plain_torch
 
 
 @dataclass
@@ -33,6 +31,7 @@ class Fitted:
     modules: list[Module]
     shapes: Shapes
     reads: set[str]
+    class_shares: Tensor | None  # [parts, K], among the calibration nodes; None in the oldest files
     epochs: int = 0
     history: dict[str, Tensor] = field(default_factory=dict)
     fingerprint: str | None = None
@@ -70,45 +69,64 @@ class Fitted:
             "fingerprint": self.fingerprint,
             "feature_fingerprint": self.feature_fingerprint,
         }
-        nodes = {"train": self.train, "known": self.known if embed_labels else None}
-        kept = {name: tensor for name, tensor in nodes.items() if tensor is not None}
+        extra = {
+            "train": self.train,
+            "known": self.known if embed_labels else None,
+            "class_shares": self.class_shares,
+        }
+        kept = {name: tensor for name, tensor in extra.items() if tensor is not None}
         return fields, self.module.state_dict(prefix=WEIGHTS) | kept
 
     def require_features(self, graph: Graph | None) -> None:
-        fitted = self.shapes.features
-        if isinstance(graph, Graph) and "graph" in self.reads and fitted and graph.num_features != fitted:
+        if not isinstance(graph, Graph) or "graph" not in self.reads:
+            return
+        graph.require_unchanged()
+        if self.shapes.features not in (0, graph.num_features):
             raise InputError(
-                f"{self.name} was fitted with {fitted} features, but the graph has {graph.num_features}."
+                f"{self.name} was fitted with {self.shapes.features} features, "
+                f"but the graph has {graph.num_features}."
             )
 
-    def apply(
-        self,
-        graph: Graph | None,
-        logits: Tensor,
-        train: Any,
-        known: Any,
-        memory_needed: Callable[[Shapes, Context], float],
-    ) -> dict[str, Tensor]:
-        """The module's details, with the calibrated "logits" among them."""
+    def contexts(self, graph: Graph | None, logits: Tensor, train: Any, known: Any) -> list[Context]:
+        """What each module is applied to."""
         if logits.shape[1] != self.shapes.classes:
             raise InputError(
                 f"{self.name} was fitted for {self.shapes.classes} {self.task.columns}, "
                 f"but the input has {logits.shape[1]}."
             )
-        outputs = []
-        with plain_torch(logits.device), torch.no_grad():
-            graph = checked_graph(graph, logits)
-            for module, part in zip(self.modules, self.task.split_logits(logits.float()), strict=True):
-                context = self._context(graph, part, train, known)
-                needed = memory_needed(replace(self.shapes, classes=part.shape[1]), context)
-                require_memory(needed, logits.device, f"Applying {self.name}")
-                outputs.append(_run(self.name, module.to(logits.device), Batch(context, once=True)))
-        return self.task.join(outputs)
+        return [self._context(graph, part, train, known) for part in self.task.split_logits(logits.float())]
+
+    @torch.no_grad()
+    def outputs(self, contexts: list[Context], rows: Tensor | None = None) -> list[dict[str, Tensor]]:
+        """Each module's details at `rows`, with the calibrated "logits" among them."""
+        return [
+            _run(self.name, module.to(context.logits.device), Batch(context, rows, once=True))
+            for module, context in zip(self.modules, contexts, strict=True)
+        ]
+
+    def under_prior(
+        self, outputs: list[dict[str, Tensor]], contexts: list[Context], priors: list[Tensor | None]
+    ) -> tuple[list[dict[str, Tensor]], Tensor]:
+        """The outputs for other class shares, and those shares. Where they are None, they are estimated."""
+        if self.class_shares is None:
+            raise InputError(
+                f"{self.name} was saved without its class shares, which prior needs. Fit it again."
+            )
+        results, used = [], []
+        for output, context, fitted, prior in zip(outputs, contexts, self.class_shares, priors, strict=True):
+            if prior is None:
+                # Labelled nodes are often chosen by class, so they say little about the others.
+                unlabelled = context.known < 0 if "known" in context.reads else None
+                has_some = unlabelled is not None and unlabelled.any()
+                prior = estimate_prior(output["logits"][unlabelled] if has_some else output["logits"], fitted)
+            results.append(moved(output, context.logits.argmax(1), fitted, prior))
+            used.append(prior)
+        return results, torch.stack(used)[:, 1] if self.task.multilabel else used[0]
 
     def _context(self, graph: Graph | None, logits: Tensor, train: Any, known: Any) -> Context:
         name = self.name
         if graph is None and "graph" in self.reads:
-            raise InputError(f"{name} was fitted with a graph, and needs one here too (--edges).")
+            raise InputError(f"{name} was fitted with a graph, and needs one here too: graph= (--edges).")
         if self.task.multilabel:
             return Context(graph, logits)
         same = graph is not None and self.fingerprint is not None and graph.fingerprint == self.fingerprint
@@ -137,21 +155,9 @@ class Fitted:
         return graph.feature_fingerprint != self.feature_fingerprint
 
 
-def checked_graph(graph: Any, logits: Tensor) -> Graph | None:
-    if graph is None:
-        return None
-    if not isinstance(graph, Graph):
-        raise InputError(
-            f"graph must be a calkit.Graph or None, not {type(graph).__name__}. "
-            "Make one with calkit.Graph(edge_index, num_nodes=n) or calkit.Graph.from_pyg(data)."
-        )
-    if graph.num_nodes != len(logits):
-        raise InputError(f"The graph has {graph.num_nodes} nodes, but the logits have {len(logits)} rows.")
-    return graph.to(logits.device)
-
-
 def _run(name: str, module: Module, batch: Batch) -> dict[str, Tensor]:
     out, shape = module(batch), batch.logits.shape
+    out = batch.take(out) if isinstance(out, Tensor) and out.ndim else out
     if not isinstance(out, Tensor) or out.shape != shape:
         came = list(out.shape) if isinstance(out, Tensor) else type(out).__name__
         raise PluginError(f"{name} must return logits of the shape {list(shape)}, not {came}.")

@@ -1,15 +1,19 @@
 """Node features as a graph stores them: float32, and sparse if they are mostly zero."""
 
 import math
+import weakref
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from calkit.errors import InputError
 from calkit.ops.csr import Csr
 from calkit.utils.checks import as_tensor, first_true, largest_magnitude, require_finite
+
+_SAMPLED_ROWS = 256
 
 
 @torch.inference_mode(False)
@@ -70,3 +74,30 @@ def _from_sparse_tensor(features: Tensor) -> Csr:
     (rows, columns), values = entries.indices(), entries.values()
     offsets = torch.searchsorted(rows[values != 0], torch.arange(len(features) + 1, device=rows.device))
     return Csr(offsets, columns[values != 0], features.shape[1], values[values != 0])
+
+
+class Watch:
+    """Tells whether the array that some features came from has since been written to."""
+
+    def __init__(self, given: Any, stored: Tensor | Csr | None) -> None:
+        source = given.data if hasattr(given, "tocsr") else given
+        source = source if isinstance(source, Tensor | np.ndarray) else stored
+        is_array = isinstance(source, np.ndarray) or (
+            isinstance(source, Tensor) and source.layout == torch.strided
+        )
+        self._source = weakref.ref(source) if is_array else lambda: None
+        self._mark = _mark(self._source())
+
+    def has_changed(self) -> bool:
+        return (source := self._source()) is not None and _mark(source) != self._mark
+
+
+def _mark(array: Any) -> tuple[int, int] | None:
+    if array is None:
+        return None
+    version = 0
+    if isinstance(array, Tensor):
+        # torch counts its own writes, so a sample of rows is enough for those made through NumPy.
+        version = 0 if array.is_inference() else array._version
+        array = array.detach()[:: max(len(array) // _SAMPLED_ROWS, 1)].float().cpu().numpy()
+    return version, xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).data) if array.size else 0

@@ -11,7 +11,7 @@ from torch import Tensor
 from calkit.errors import InputError
 from calkit.graph import convert
 from calkit.graph.edges import adjacency_of, as_edge_index, is_canonical
-from calkit.graph.features import as_features
+from calkit.graph.features import Watch, as_features
 from calkit.ops.csr import Csr
 from calkit.utils.caching import Caching
 from calkit.utils.checks import as_integers
@@ -37,13 +37,14 @@ class Graph(Caching):
         undirected: bool = False,
         self_loops: bool = True,
     ) -> None:
-        features = as_features(features)
+        given, features = features, as_features(features)
         if num_nodes is None and features is not None:
             num_nodes = features.shape[0]
         edges, nodes = as_edge_index(edge_index, num_nodes)
         _require_row_per_node(features, nodes)
         self.adjacency = adjacency_of(edges, nodes, bool(undirected), bool(self_loops))
         self.features = None if features is None else features.to(self.device)
+        self._watch(given)
 
     @classmethod
     def _of(cls, adjacency: Csr, features: Tensor | Csr | None) -> "Graph":
@@ -66,7 +67,7 @@ class Graph(Caching):
         offsets = as_integers(offsets, "offsets")
         adjacency = Csr(offsets, indices, max(offsets.numel() - 1, 0))
         if adjacency.shape[0] and is_canonical(adjacency, self_loops):
-            return cls._of(adjacency, as_features(features))
+            return cls._of(adjacency, as_features(features))._watch(features)
         edges = torch.stack([adjacency.indices, adjacency.rows_of_entries().int()])
         return cls(edges, adjacency.shape[0], features, self_loops=self_loops)
 
@@ -98,7 +99,19 @@ class Graph(Caching):
 
     def with_features(self, features: Any) -> "Graph":
         """The same edges with other features, or with none."""
-        return self._of(self.adjacency, as_features(features))
+        return self._of(self.adjacency, as_features(features))._watch(features)
+
+    def _watch(self, given: Any) -> "Graph":
+        self.cached(lambda _: Watch(given, self.features), key=Watch)
+        return self
+
+    def require_unchanged(self) -> None:
+        """What the graph has derived from its features would be stale if their array had been refilled."""
+        if self.cached(lambda _: Watch(None, None), key=Watch).has_changed():
+            raise InputError(
+                "The features have been changed in place since this Graph was made. "
+                "Make a new one with graph.with_features(features)."
+            )
 
     def to(self, device: torch.device | str) -> "Graph":
         """This graph on `device`. The copy is made once."""

@@ -1,6 +1,7 @@
 """Layers for experts, gates, calibrators and losses."""
 
 from calkit.nn.attention import GraphAttention, looped_adjacency
+from calkit.nn.copies import originals
 from calkit.nn.first_hop import FirstHop, GCNExpert
 from calkit.nn.inputs import centred_logits, features_input, graph_input, logits_input, node_features
 from calkit.nn.labelled import LabelledBatch
@@ -26,4 +27,5 @@ __all__ = [
     "logits_input",
     "looped_adjacency",
     "node_features",
+    "originals",
 ]

@@ -12,16 +12,20 @@ class LabelledBatch:
 
     Each label of a multi-label task becomes a problem of two classes, so `log_probs` is [N, K] or
     [N, L, 2], and `labels` and `known` have its shape without the last axis. A missing label
-    (negative or NaN) reads as class 0 and is left out by `mean`. Nothing here waits for a GPU.
+    (negative or NaN) reads as class 0 and is left out by `mean`. `weights` has one number for each row.
+    Nothing here waits for a GPU.
     """
 
-    def __init__(self, logits: Tensor, labels: Tensor, multilabel: bool = False) -> None:
+    def __init__(
+        self, logits: Tensor, labels: Tensor, multilabel: bool = False, weights: Tensor | None = None
+    ) -> None:
         logits, labels = _aligned(logits, labels, multilabel)
         if multilabel:
             self.log_probs = functional.logsigmoid(torch.stack([-logits, logits], dim=-1))
         else:
             self.log_probs = logits.log_softmax(dim=-1)
         self.known = labels >= 0
+        self.weights = None if weights is None else self.known * weights.view(-1, *[1] * (labels.ndim - 1))
         self.labels = torch.where(self.known, labels, 0).long()
         if labels.is_cpu:
             _require_classes(labels, self.labels, self.log_probs.shape[-1])
@@ -33,6 +37,9 @@ class LabelledBatch:
 
     def mean(self, values: Tensor) -> Tensor:
         """The mean of one value per label over the known labels; 0 if none is known."""
+        if self.weights is not None:
+            total = self.weights.sum()
+            return (torch.where(self.known, values, 0) * self.weights).sum() / total.where(total > 0, 1)
         return torch.where(self.known, values, 0).sum() / self.known.sum().clamp(min=1)
 
 

@@ -11,9 +11,10 @@ from torch.nn import Module
 from torch.nn.functional import cross_entropy
 
 from calkit.calibration.calibrator import Calibrator
+from calkit.calibration.examples import Examples
 from calkit.calibration.iterative import IterativeCalibrator
 from calkit.calibration.loading import load_calibrator
-from calkit.calibration.problem import Problem, problems_of
+from calkit.calibration.problem import Problem
 from calkit.errors import InputError
 from calkit.nn.context import Shapes
 from calkit.ops.replay import is_replayable
@@ -60,7 +61,10 @@ def _require_finite_on(subject: Subject, sample: Sample) -> None:
 
 def _untrained(model: Calibrator) -> tuple[Module, Problem]:
     sample = ordinary()
-    (problem,) = problems_of(Task(), sample.graph, sample.logits, sample.labels, **sample.nodes)
+    examples = Examples.of(
+        Task(), sample.graph, sample.logits, None, sample.labels, **sample.nodes, weights=None
+    )
+    (problem,) = examples.problems()
     module = model.build(Shapes.of(sample.graph, CLASSES))
     problem.context.adapt(module)
     if isinstance(model, IterativeCalibrator):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from calkit.errors import CalibrationWarning, InputError
+from calkit.utils import frames
 
 UNKNOWN = -1
 _IGNORE_INDEX = -100  # what torch's losses take for an unknown label
@@ -37,7 +38,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
     if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
         raise InputError(f"{name} has masked entries. Fill them first; an unknown label is -1.")
     try:
-        array = np.asarray(value)
+        array = frames.values_of(value) if frames.is_pandas(value) else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} must be a rectangular array of numbers: {error}") from error
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
@@ -268,6 +269,24 @@ def as_known(known: Any, n: int, classes: int) -> Tensor:
     if table.numel() != n or table.ndim > 2:
         raise InputError(f"known has the shape {list(table.shape)}, but there are {n} nodes.")
     return _labels_within(table.reshape(n), None, UNKNOWN, classes - 1, "known").clone()
+
+
+def as_weights(weights: Any, rows: Tensor | None, n: int) -> Tensor:
+    """The float64 sample weights of `rows` (of all n if None), on the CPU. No other weight is read."""
+    table = as_tensor(weights, "weights")
+    if table.shape not in ((n,), (n, 1)):
+        raise InputError(f"weights has the shape {list(table.shape)}, but [{n}] is needed: one for each row.")
+    values = table.reshape(n).cpu().double()
+    values = values if rows is None else values[rows.cpu()]
+    if (wrong := ~(values.isfinite() & (values >= 0))).any():
+        row = first_true(wrong)
+        raise InputError(
+            f"Node {row if rows is None else int(rows[row])} has the weight {values[row]:g}, "
+            "but weights must be finite and not negative."
+        )
+    if not values.any():
+        raise InputError("Every weight of the chosen nodes is 0.")
+    return values
 
 
 def require_disjoint(**node_sets: Tensor | None) -> None:

@@ -17,8 +17,8 @@ class Brier(torch.nn.Module):
         super().__init__()
         self.multilabel = multilabel
 
-    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
-        batch = calkit.nn.LabelledBatch(logits, labels, self.multilabel)
+    def forward(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        batch = calkit.nn.LabelledBatch(logits, labels, self.multilabel, weights)
         probs = batch.log_probs.exp()
         errors = probs - torch.zeros_like(probs).scatter_(-1, batch.labels[..., None], 1)
         # A label's two classes have the same squared error, and the usual binary score counts it once.

@@ -28,10 +28,10 @@ class Focal(torch.nn.Module):
             raise calkit.InputError(f"There is no preset {preset!r}. Choose from: {', '.join(PRESETS)}.")
         self.gamma = gamma if gamma is not None else 2.0 if multilabel else 1.0
         self.multilabel = multilabel
-        self.released = preset is not None
+        self.released = calkit.is_released(preset)
 
-    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
-        batch = calkit.nn.LabelledBatch(logits, labels, self.multilabel)
+    def forward(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        batch = calkit.nn.LabelledBatch(logits, labels, self.multilabel, weights)
         log_p = batch.log_likelihood
         # Below gamma = 1 the power has no finite slope at 0.
         doubt = (-log_p.expm1()).clamp(min=1e-30)

@@ -45,7 +45,7 @@ class MaxEnt(torch.nn.Module):
         super().__init__()
         self.focal = registry.loss("focal", gamma=gamma, multilabel=multilabel, preset=preset)
         self.replayable = getattr(self.focal, "replayable", False)
-        self.form, self.multilabel, self.released = form, multilabel, preset is not None
+        self.form, self.multilabel, self.released = form, multilabel, calkit.is_released(preset)
         priors = _as_distributions(prior, multilabel)
         # Only Equation 2 counts the classes from 1.
         k = np.arange(priors.shape[1], dtype=float) + (form == "abstract" and not multilabel)
@@ -59,8 +59,8 @@ class MaxEnt(torch.nn.Module):
         self.register_buffer("prior_moments", self._centred(torch.tensor(priors @ statistics)))
         self.register_buffer("label_moments", self._centred(self.statistics))
 
-    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
-        batch = calkit.nn.LabelledBatch(logits, labels, self.multilabel)
+    def forward(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        batch = calkit.nn.LabelledBatch(logits, labels, self.multilabel, weights)
         self._require_prior_fits(batch.log_probs.shape[1])
         if self.statistics.device != logits.device:
             self.to(logits.device)
@@ -69,7 +69,8 @@ class MaxEnt(torch.nn.Module):
         penalty = self._equation_2(batch, moments) if self.form == "abstract" else self._coded(batch, moments)
         if self.released and self.multilabel:
             penalty = penalty * len(self.multipliers)  # the authors sum over labels
-        return self.focal(logits, labels) + penalty.to(batch.log_probs.dtype)
+        focal = self.focal(logits, labels) if weights is None else self.focal(logits, labels, weights)
+        return focal + penalty.to(batch.log_probs.dtype)
 
     def _coded(self, batch: calkit.nn.LabelledBatch, moments: Tensor) -> Tensor:
         """Per item, the global constraint and (for multi-class tasks only) the local one."""

@@ -17,12 +17,12 @@ class NegativeLogLikelihood(torch.nn.Module):
         super().__init__()
         self.multilabel = multilabel
 
-    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
-        if not self.multilabel and _are_class_numbers(labels, logits):
+    def forward(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        if weights is None and not self.multilabel and _are_class_numbers(labels, logits):
             # torch does not vectorise along a short last axis, so few classes go first.
             operands = (logits.T[None], labels[None]) if logits.shape[1] < 16 else (logits, labels)
             return torch.nn.functional.cross_entropy(*operands)
-        batch = calkit.nn.LabelledBatch(logits, labels, self.multilabel)
+        batch = calkit.nn.LabelledBatch(logits, labels, self.multilabel, weights)
         return -batch.mean(batch.log_likelihood)
 
 

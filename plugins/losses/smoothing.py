@@ -18,8 +18,8 @@ class LabelSmoothing(torch.nn.Module):
         self.epsilon = epsilon
         self.multilabel = multilabel
 
-    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
-        batch = calkit.nn.LabelledBatch(logits, labels, self.multilabel)
+    def forward(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        batch = calkit.nn.LabelledBatch(logits, labels, self.multilabel, weights)
         return -batch.mean(batch.log_likelihood.lerp(batch.log_probs.mean(-1), self.epsilon))
 
 

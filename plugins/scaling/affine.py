@@ -16,7 +16,10 @@ def fit_affine(
     from scipy.optimize import minimize
 
     ridge = np.append(penalty, np.full(sample.classes, bias_penalty))
-    curvature = sum(_against(doubt(z + usual_bias[:, None]), z * z, penalty.ndim) for z in sample.blocks)
+    curvature = sum(
+        _against(doubt(z + usual_bias[:, None]) * weights, z * z, penalty.ndim)
+        for z, weights in zip(sample.blocks, sample.weights, strict=True)
+    )
     # In these units every parameter has about the same curvature, which saves most of the iterations.
     unit = 1 / np.sqrt(curvature / sample.rows + 2 * ridge + 1e-8)
     nll_of = _AffineNll(sample, usual_bias)
@@ -58,8 +61,8 @@ class _AffineNll:
 
     def __call__(self, weight: NDArray, bias: NDArray) -> tuple[float, NDArray]:
         nll, gradient = 0.0, np.zeros(weight.size + bias.size)
-        for index, (block, at_label) in enumerate(
-            zip(self.sample.blocks, self.sample.positions, strict=True)
+        for index, (block, at_label, weights) in enumerate(
+            zip(self.sample.blocks, self.sample.positions, self.sample.weights, strict=True)
         ):
             out = weight @ block + block if weight.ndim == 2 else (1 + weight[:, None]) * block
             out += bias[:, None]
@@ -68,10 +71,10 @@ class _AffineNll:
             if self.shares:
                 true += (self.shares[index] * (out[self.absent] - true)).sum(0)
             total = np.exp(out, out=out).sum(0)
-            nll += (np.log(total) - true).sum(dtype=np.float64)
-            out /= total
-            out.ravel()[at_label] -= 1 - self.shares[index].sum(0) if self.shares else 1
+            nll += ((np.log(total) - true) * weights).sum(dtype=np.float64)
+            out *= weights / total
+            out.ravel()[at_label] -= weights * (1 - self.shares[index].sum(0)) if self.shares else weights
             if self.shares:
-                out[self.absent] -= self.shares[index]
+                out[self.absent] -= weights * self.shares[index]
             gradient += _against(out, block, weight.ndim)
         return nll / self.sample.rows, gradient / self.sample.rows

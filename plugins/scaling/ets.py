@@ -48,7 +48,9 @@ class EnsembleTemperatureScaling(calkit.IterativeCalibrator):
         self._scaling.solve(module.scaled, problem)
         module.scaled.requires_grad_(False)
         if self.loss == "nll":
-            weights = _best_weights(_likelihoods(Sample.of(problem), module.scaled.temperature.item()))
+            sample = Sample.of(problem)
+            likelihoods = _likelihoods(sample, module.scaled.temperature.item())
+            weights = _best_weights(likelihoods, sample.row_weights / sample.rows)
             module.log_weights.detach().copy_(torch.from_numpy(np.log(weights)))
         else:
             # In the corner where it is TS, the other two weights have no gradient.
@@ -66,13 +68,13 @@ def _likelihoods(sample: Sample, temperature: float) -> NDArray:
     return np.stack([scaled, original, np.full_like(scaled, 1 / sample.classes)], dtype=np.float64)
 
 
-def _best_weights(likelihoods: NDArray) -> NDArray:
+def _best_weights(likelihoods: NDArray, row_shares: NDArray) -> NDArray:
     """The weights of least NLL. With their sum added to it they need no constraint to add up to 1."""
     from scipy.optimize import minimize
 
     def objective(weights: NDArray) -> tuple[float, NDArray]:
         mixed = weights @ likelihoods
-        return weights.sum() - np.log(mixed).sum() / len(mixed), 1 - likelihoods @ (1 / mixed) / len(mixed)
+        return weights.sum() - np.log(mixed) @ row_shares, 1 - likelihoods @ (row_shares / mixed)
 
     settings = {"method": "SLSQP", "bounds": [(_LEAST, 1)] * 3, "tol": 1e-9}
     return minimize(objective, [0.98, 0.01, 0.01], jac=True, **settings).x.clip(_LEAST)

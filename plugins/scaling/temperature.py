@@ -15,6 +15,7 @@ from calkit import CalibrationWarning, Problem
 # So many entries stay in the cache through all the steps of a pass.
 _BLOCK = 1 << 16
 _COLDEST = 1e-8
+_FLAT = 100  # at so many times the logits' spread, a temperature leaves the probabilities uniform
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Sample:
 
     blocks: list[NDArray]
     labels: list[NDArray]
+    weights: list[NDArray]
 
     @classmethod
     def of(cls, problem: Problem) -> Self:
@@ -30,11 +32,22 @@ class Sample:
         logits, labels, rows = (tensor.numpy(force=True) for tensor in tensors)
         step = max(_BLOCK // logits.shape[1], 64)
         parts = [rows[start : start + step] for start in range(0, len(rows), step)]
-        return cls([logits.take(part, 0).T.copy() for part in parts], [labels[part] for part in parts])
+        given = None if problem.weights is None else problem.weights.numpy(force=True)
+        weights = [np.ones(len(part), np.float32) if given is None else given[part] for part in parts]
+        return cls([logits.take(part, 0).T.copy() for part in parts], [labels[p] for p in parts], weights)
 
     @cached_property
-    def rows(self) -> int:
-        return sum(map(len, self.labels))
+    def row_weights(self) -> NDArray:
+        return np.concatenate(self.weights, dtype=np.float64)
+
+    @cached_property
+    def rows(self) -> float:
+        """The number of rows, each counted by its weight."""
+        return float(self.row_weights.sum())
+
+    def mean(self, function: Callable[[NDArray], NDArray]) -> float:
+        """The weighted mean of function(block), which has a number for each row."""
+        return sum(float(function(b) @ w) for b, w in zip(self.blocks, self.weights, strict=True)) / self.rows
 
     @property
     def classes(self) -> int:
@@ -74,17 +87,19 @@ def fit_temperature(sample: Sample) -> float:
     With b = 1/T, dNLL/db = 0 says that the label's expected gap to the top logit equals its observed gap.
     """
     gaps, rows = -sample.map(_below_top).at_labels(), sample.rows
-    spread = -sum(float(block.sum()) for block in sample.blocks) / (rows * sample.classes)
-    observed, hottest = float(gaps.sum(dtype=np.float64)) / rows, max(100 * spread, 1)
+    spread = -sample.mean(lambda block: block.sum(0)) / sample.classes
+    observed, hottest = float(gaps @ sample.row_weights) / rows, max(_FLAT * spread, 1)
     if not observed and spread:
-        _warn(f"All {rows} calibration items are right, so the temperature is a guess. Use more of them.")
+        _warn(
+            f"All {len(gaps)} calibration items are right, so the temperature is a guess. Use more of them."
+        )
         # NLL would fall for ever with T. By the rule of succession, expect one mistake in rows + 2.
-        margin = -sum(float(np.sort(block, 0)[-2].sum()) for block in sample.blocks) / rows
+        margin = -sample.mean(lambda block: np.sort(block, 0)[-2])
         return _match_gap(sample, margin / (rows + 2), hottest=1) if margin else 1.0
-    right, by_chance = rows - np.count_nonzero(gaps), rows / sample.classes
+    right, by_chance = sample.row_weights @ (gaps == 0), rows / sample.classes
     if observed >= spread or right < min(rows / 2, by_chance + 2 * math.sqrt(by_chance)):
         _warn(
-            f"On the {rows} calibration items the classifier does no better than chance. "
+            f"On the {len(gaps)} calibration items the classifier does no better than chance. "
             "Check that logits and labels have the same order of rows and of classes."
         )
     return hottest if observed >= spread else _match_gap(sample, observed, hottest)
@@ -114,11 +129,11 @@ def _match_gap(sample: Sample, target: float, hottest: float) -> float:
 def _gap_moments(sample: Sample, inverse: float) -> tuple[float, float]:
     """The mean and variance of the gap to the top logit under softmax(inverse * z), averaged over rows."""
     mean = variance = 0.0
-    for block in sample.blocks:
+    for block, weights in zip(sample.blocks, sample.weights, strict=True):
         odds = block * inverse
         total = np.exp(odds, out=odds).sum(0)
         odds *= block
         first, second = odds.sum(0) / total, np.einsum("kr,kr->r", odds, block) / total
-        mean -= float(first.sum())
-        variance += float((second - first * first).sum())
+        mean -= float(first @ weights)
+        variance += float((second - first * first) @ weights)
     return mean / sample.rows, variance / sample.rows

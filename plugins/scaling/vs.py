@@ -62,8 +62,8 @@ class VectorScaling(calkit.IterativeCalibrator):
 def _pivots(sample: Sample) -> NDArray:
     """Each class's mean logit where it is in doubt. Scaling about it is no bias in disguise."""
     moment, mass = np.zeros((2, sample.classes))
-    for block in sample.blocks:
-        weight = doubt(block)
+    for block, weights in zip(sample.blocks, sample.weights, strict=True):
+        weight = doubt(block) * weights
         moment += np.einsum("kr,kr->k", weight, block)
         mass += weight.sum(1)
     return (moment / (mass + 1e-30)).astype(np.float32)
