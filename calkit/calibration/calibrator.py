@@ -6,7 +6,6 @@ import warnings
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -139,7 +138,7 @@ class Calibrator(Configurable):
             shapes = Shapes.of(graph, examples.logits.shape[1])
             part = self._require_memory(shapes, first.context, "Fitting")
             modules = [self._solved(part, problem) for problem in problems]
-            shares = torch.stack([problem.class_shares() for problem in problems])
+            shares = [problem.class_shares().tolist() for problem in problems]
         epochs = max(len(problem.history.get("stopping", ())) for problem in problems)
         state = Fitted(self.name, task, modules, shapes, first.context.reads, shares, epochs)
         if not task.multilabel:

@@ -19,7 +19,7 @@ _LARGEST_MEAN_WEIGHT = 1e6  # keeps sums finite in float32; no ridge counts besi
 
 @dataclass(frozen=True)
 class Examples:
-    """The checked arguments of a fit. `labels` has a row for each node, and is -1 where it may not be read."""
+    """The checked arguments of a fit. `labels` has a row for each node, with -1 where it is not given."""
 
     task: Task
     graph: Graph | None

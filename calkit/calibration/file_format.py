@@ -43,6 +43,7 @@ class Manifest(_Version):
     # Earlier files lack what follows.
     arguments: dict[str, Any] | None = None
     feature_fingerprint: str | None = None
+    class_shares: list[list[Annotated[float, msgspec.Meta(gt=0, le=1)]]] | None = None
 
 
 def write_file(path: str | os.PathLike[str], fields: dict[str, Any], tensors: dict[str, Tensor]) -> None:

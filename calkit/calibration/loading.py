@@ -35,10 +35,12 @@ def load_calibrator(path: str | os.PathLike[str], registry: Registry) -> Calibra
 def restore_calibrator(manifest: Manifest, tensors: dict[str, Tensor], registry: Registry) -> Calibrator:
     model = registry.recreate("calibrator", manifest.calibrator, manifest.options, manifest.arguments)
     task, shapes = Task.of(manifest.multilabel), Shapes(**msgspec.structs.asdict(manifest.shapes))
+    sizes = task.part_sizes(shapes.classes)
+    if manifest.class_shares is not None and list(map(len, manifest.class_shares)) != sizes:
+        raise InputError("Its manifest is damaged: the class shares do not fit its classes.")
     weights = {name.removeprefix(WEIGHTS): t for name, t in tensors.items() if name.startswith(WEIGHTS)}
     try:
         with seeded(0, torch.device("cpu")), _NoLargerThan(weights):
-            sizes = task.part_sizes(shapes.classes)
             modules = [model.build(dataclasses.replace(shapes, classes=size)).eval() for size in sizes]
         state = Fitted(
             model.name,
@@ -46,7 +48,7 @@ def restore_calibrator(manifest: Manifest, tensors: dict[str, Tensor], registry:
             modules,
             shapes,
             set(manifest.reads),
-            tensors.get("class_shares"),
+            manifest.class_shares,
             manifest.epochs,
         )
         state.module.load_state_dict(weights)

@@ -31,7 +31,7 @@ class Fitted:
     modules: list[Module]
     shapes: Shapes
     reads: set[str]
-    class_shares: Tensor | None  # [parts, K], among the calibration nodes; None in the oldest files
+    class_shares: list[list[float]] | None  # for each part, among the calibration nodes
     epochs: int = 0
     history: dict[str, Tensor] = field(default_factory=dict)
     fingerprint: str | None = None
@@ -65,15 +65,12 @@ class Fitted:
             "shapes": Sizes(self.shapes.classes, self.shapes.features, self.shapes.max_degree),
             "multilabel": self.task.multilabel,
             "reads": sorted(self.reads),
+            "class_shares": self.class_shares,
             "epochs": self.epochs,
             "fingerprint": self.fingerprint,
             "feature_fingerprint": self.feature_fingerprint,
         }
-        extra = {
-            "train": self.train,
-            "known": self.known if embed_labels else None,
-            "class_shares": self.class_shares,
-        }
+        extra = {"train": self.train, "known": self.known if embed_labels else None}
         kept = {name: tensor for name, tensor in extra.items() if tensor is not None}
         return fields, self.module.state_dict(prefix=WEIGHTS) | kept
 
@@ -113,7 +110,8 @@ class Fitted:
                 f"{self.name} was saved without its class shares, which prior needs. Fit it again."
             )
         results, used = [], []
-        for output, context, fitted, prior in zip(outputs, contexts, self.class_shares, priors, strict=True):
+        for output, context, shares, prior in zip(outputs, contexts, self.class_shares, priors, strict=True):
+            fitted = torch.tensor(shares, dtype=torch.float64)
             if prior is None:
                 # Labelled nodes are often chosen by class, so they say little about the others.
                 unlabelled = context.known < 0 if "known" in context.reads else None
