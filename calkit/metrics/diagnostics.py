@@ -1,6 +1,7 @@
 """What the plots need from one fitted calibrator, small enough to keep with every row of results."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +25,7 @@ def diagnostics(
     nodes: Any = None,
     graph: "Graph | None" = None,
     *,
+    weights: Any = None,
     multilabel: bool = False,
     details: Mapping[str, Tensor] | None = None,
     history: Mapping[str, Tensor] | None = None,
@@ -31,13 +33,17 @@ def diagnostics(
 ) -> dict[str, Any]:
     """Bin the predictions at `nodes` for the plot functions, as plain lists that JSON can hold.
 
+    With two classes or several labels they are of P(positive), and otherwise of the confidence.
     `details`, `history` and `expert_names` are a mixture's, and add the plots of its experts.
     """
-    forecasts = read_predictions(labels, probs, None, nodes, graph, Task.of(multilabel)).forecasts
+    predictions = read_predictions(labels, probs, None, nodes, graph, Task.of(multilabel), weights)
+    forecasts = predictions.positives or predictions.forecasts
     data: dict[str, Any] = {
         "multilabel": multilabel,
         "reliability": _totals([forecast.width_bins for forecast in forecasts]),
     }
+    if predictions.positives:
+        data["positive"] = _totals([forecast.fine_bins for forecast in forecasts])
     if graph is not None:
         degrees = sum(forecast.degree_bins.sums(forecast.degree) for forecast in forecasts)
         data["degree"] = _totals([forecast.degree_bins for forecast in forecasts])
@@ -51,17 +57,20 @@ def diagnostics(
     return data
 
 
-def _listed(values: Any) -> list[Any]:
-    return np.asarray(values, dtype=np.float64).round(4).tolist()
+def _listed(values: Any, decimals: int = 4) -> list[Any]:
+    return np.asarray(values, dtype=np.float64).round(decimals).tolist()
 
 
 def _totals(binnings: list[Bins]) -> dict[str, list[float]]:
     """Sums, not means, so that labels and runs can be pooled by adding."""
-    return {
-        "count": _listed(sum(bins.sums() for bins in binnings)),
-        "probability": _listed(sum(bins.sums(bins.probability) for bins in binnings)),
-        "outcome": _listed(sum(bins.sums(bins.outcome) for bins in binnings)),
+    totals = {
+        "count": sum(bins.sums() for bins in binnings),
+        "probability": sum(bins.sums(bins.probability) for bins in binnings),
+        "outcome": sum(bins.sums(bins.outcome) for bins in binnings),
+        "rows": sum(replace(bins, weights=None).sums() for bins in binnings),
     }
+    # A rare class's probabilities need the decimals.
+    return {key: _listed(total, decimals=8) for key, total in totals.items()}
 
 
 def _selection(details: Mapping[str, Tensor], experts: int, graph: "Graph | None") -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -126,23 +127,30 @@ def as_log_odds(logits: Any) -> Tensor:
     return table
 
 
-def as_logits(logits: Any, *, ends: tuple[float, float] | None = None) -> Tensor:
-    """Finite [N, K] logits. One column is read as the log-odds of the second of two classes.
-
-    A caller that has the least and the largest entry, as `ends`, spares a pass over the table.
-    """
+def convert_logits(logits: Any) -> tuple[Tensor, float]:
+    """`as_table` for logits. One column is read as the log-odds of the second of two classes."""
     table, rounding = as_table(logits, "logits")
+    return torch.cat([torch.zeros_like(table), table], dim=1) if table.shape[1] == 1 else table, rounding
+
+
+def check_logits(table: Tensor, rounding: float, ends: tuple[float, float] | None = None) -> None:
+    """A caller that has the least and the largest entry, as `ends`, spares a pass over the table."""
     low, high = ends or _ends(table)
     _require_moderate(table, low, high)
-    if table.shape[1] == 1:
-        return torch.cat([torch.zeros_like(table), table], dim=1)
-    if low >= 0 and high < 1.01 and _row_off_one(table, rounding) is None:
+    # A first column of zeros is what `convert_logits` gives to log-odds.
+    if low >= 0 and high < 1.01 and _row_off_one(table, rounding) is None and table[:, 0].any():
         warnings.warn(
             "Every row of logits is non-negative and sums to 1. If these are probabilities, "
             "pass them as probs= (--probs on the command line).",
             CalibrationWarning,
-            stacklevel=5,
+            skip_file_prefixes=(str(Path(__file__).parents[1]),),
         )
+
+
+def as_logits(logits: Any) -> Tensor:
+    """Finite [N, K] logits."""
+    table, rounding = convert_logits(logits)
+    check_logits(table, rounding)
     return table
 
 

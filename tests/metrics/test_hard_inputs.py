@@ -12,6 +12,9 @@ from calkit.metrics import SCORES
 
 @pytest.fixture(params=[name for name in SCORES if name != "map"])
 def score(request, toy):
+    if request.param in ("roc_auc", "average_precision", "ece_positive", "ece_positive_floor"):
+        toy.logits, toy.labels = toy.logits[:, :2], toy.labels % 2
+
     def compute(**changes):
         arguments = {
             "labels": toy.labels,
@@ -37,7 +40,7 @@ def test_other_forms_of_the_same_input(score, toy):
 def test_extreme_input_gives_a_finite_score(score, toy):
     toy.logits[::5] = 0
     assert math.isfinite(score(logits=toy.logits * 400, graph=calkit.Graph([], 300)))
-    assert math.isfinite(score(logits=None, probs=torch.eye(4)[toy.logits.argmax(1)]))
+    assert math.isfinite(score(logits=None, probs=torch.eye(toy.logits.shape[1])[toy.logits.argmax(1)]))
 
 
 def test_bad_input_is_named(score, toy):

@@ -70,8 +70,10 @@ def test_a_tie_for_the_top_goes_to_the_first_class():
 
 
 def test_undefined_scores_are_left_out():
-    scores = calkit.evaluate([0], probs=[[1.0, 0.0]])
-    assert set(SCORES) - set(scores) == {"auroc", "map", "ece_degree", "ece_degree_floor", "var_ece"}
+    absent = set(SCORES) - set(calkit.evaluate([0], probs=[[1.0, 0.0]]))
+    of_ranks = {"auroc", "map", "roc_auc", "average_precision"}
+    assert absent == of_ranks | {"ece_degree", "ece_degree_floor", "var_ece"}
+    assert not {"roc_auc", "ece_positive"} & set(calkit.evaluate([0, 1], logits=np.eye(3)[:2] * 2))
     assert "map" not in calkit.evaluate([[0, -1]], logits=[[1.0, 0.0]], multilabel=True)
 
 
