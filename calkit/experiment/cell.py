@@ -22,6 +22,7 @@ def calibrate(run: Run, candidate: Candidate, logits: Logits) -> Record:
     logits = {shift: table.to(run.device, copy=True) for shift, table in logits.items()}
     baseline = candidate.spec == UNCALIBRATED
     model, cost = (None, {"fit_seconds": 0.0}) if baseline else _fit(run, candidate, logits[NO_SHIFT])
+    reads_known = model is not None and "known" in model.fitted.reads
     rows = []
     for shift, test in run.tests.items():
         before = logits.get(shift, logits[NO_SHIFT])
@@ -31,7 +32,15 @@ def calibrate(run: Run, candidate: Candidate, logits: Logits) -> Record:
             after = prediction.logits
             mixture = _mixture(model, prediction) if shift == NO_SHIFT else {}
         scores = _score(test, before, after, run.task, mixture)
-        rows.append({"shift": shift, **scores, **cost, "backend": backend_name(run.device)})
+        rows.append(
+            {
+                "shift": shift,
+                **scores,
+                **cost,
+                "reads_known": reads_known,
+                "backend": backend_name(run.device),
+            }
+        )
     return {"rows": rows}
 
 

@@ -6,8 +6,10 @@ from .expert_plots import plot_expert_graph as plot_expert_graph
 from .expert_plots import plot_expert_selection as plot_expert_selection
 from .expert_plots import plot_gate_weights as plot_gate_weights
 from .export import write_report as write_report
+from .export import write_scores_report as write_scores_report
 from .summary import summarize as summarize
 from .sweep_plots import plot_costs as plot_costs
 from .sweep_plots import plot_learning_curves as plot_learning_curves
+from .terminal import print_comparison as print_comparison
 from .terminal import print_scores as print_scores
 from .terminal import print_table as print_table

@@ -4,6 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from matplotlib.figure import Figure
 
 from calkit.report import tables
 from calkit.report.calibration_plots import plot_degree, plot_reliability
+from calkit.report.evaluation import comparison_table, evaluation_legend
 from calkit.report.expert_plots import plot_expert_graph, plot_expert_selection, plot_gate_weights
 from calkit.report.summary import (
     UNCALIBRATED,
@@ -25,6 +27,7 @@ from calkit.report.summary import (
     warning_lines,
 )
 from calkit.report.sweep_plots import plot_costs, plot_learning_curves
+from calkit.report.verdict import verdict_tables
 
 # Tables hold everything. Figures are limited, so that a large sweep is quick to write and to open.
 PLOTTED_SETTINGS, PLOTTED_METHODS, PLOTTED_SHIFTS = 30, 8, 4
@@ -43,32 +46,54 @@ class Picture(NamedTuple):
 
 
 def render_page(results: Mapping[str, Any], settings: Sequence[Setting]) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     curves = grouped(results.get("curves") or (), lambda curve: (curve["dataset"], curve["classifier"]))
     timed = any(row.get("fit_seconds") for row in results["rows"] if row["calibrator"] != UNCALIBRATED)
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        # The browser draws the text, with its own fonts.
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
+    with _page_style():
         pictures = [
             list(_pictures(setting, curves.get((setting.dataset, setting.classifier), [])))
             for setting in settings[:PLOTTED_SETTINGS]
         ]
         costs = _image(plot_costs(results)) if timed else None
-    return environment.get_template("page.html").render(
+    return _template("results.html").render(
         results=results,
         settings=settings,
+        verdicts=verdict_tables(settings),
         failures=failure_lines(results),
         pictures=pictures,
         costs=costs,
         tables=tables,
         warning_lines=warning_lines,
     )
+
+
+def render_scores_page(comparison: Comparison, notes: Sequence[str]) -> str:
+    with _page_style():
+        pictures = list(_calibration_pictures(_diagnostics(comparison.methods), {}))
+    return _template("scores.html").render(
+        notes=notes,
+        scores=comparison_table(comparison),
+        legend=evaluation_legend(comparison),
+        group_tables=tables.group_tables(comparison),
+        pictures=pictures,
+    )
+
+
+def _template(name: str) -> jinja2.Template:
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    ).get_template(name)
+
+
+@contextmanager
+def _page_style() -> Iterator[None]:
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        # The browser draws the text, with its own fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
 
 
 def _image(figure: Figure) -> str:
@@ -96,27 +121,45 @@ def _plotted_shifts(setting: Setting) -> list[str]:
     return [shift for shift in setting.shifts if shift in (first, *others[: PLOTTED_SHIFTS - 1])]
 
 
-def _pictures(setting: Setting, curves: Sequence[Any]) -> Iterator[Picture]:
-    shifts = _plotted_shifts(setting)
-    if methods := _diagnostics(_plotted(setting.main)):
-        shifted = {shift_name(shift): _diagnostics(setting.shifts[shift].methods) for shift in shifts[1:]}
-        caption = "All runs pooled. Above the diagonal the probabilities are too low, below it too high. "
+def _calibration_pictures(
+    methods: dict[str, list[Any]], shifted: dict[str, dict[str, list[Any]]], remark: str = ""
+) -> Iterator[Picture]:
+    if methods:
+        caption = "Above the diagonal the probabilities are too low, below it too high. "
         caption += "Grey bars are the share of predictions in each bin; hollow dots are bins with few."
-        if len(setting.main.methods) > PLOTTED_METHODS:
-            caption += f" Shown are the baseline and the {PLOTTED_METHODS - 1} methods with the lowest NLL."
-        if len(setting.shifts) > PLOTTED_SHIFTS:
-            caption += f" Figures show the {PLOTTED_SHIFTS - 1} hardest shifts."
-        yield Picture("Reliability", caption, [_image(plot_reliability(methods, shifted))])
-        if on_graph := {name: runs for name, runs in methods.items() if "degree" in runs[0]}:
-            caption = "A slope means that nodes of low and of high degree need different corrections."
-            yield Picture("Degree", caption, [_image(plot_degree(on_graph))])
-    for name, runs in _diagnostics(setting.main.ranked("nll")).items():
-        if plots := [plot for part, plot in _EXPERT_PLOTS.items() if part in runs[0].get("experts", ())]:
+        yield Picture("Reliability", f"{caption} {remark}", [_image(plot_reliability(methods, shifted))])
+    if on_graph := {name: runs for name, runs in methods.items() if "degree" in runs[0]}:
+        caption = "A slope means that nodes of low and of high degree need different corrections."
+        yield Picture("Degree", caption, [_image(plot_degree(on_graph))])
+
+
+def _expert_pictures(comparison: Comparison) -> Iterator[Picture]:
+    """Those of the best mixture. A fit that stayed at temperature scaling does not use its gate."""
+    for method in comparison.ranked("nll"):
+        rows = [row for row in method.rows if "experts" in (row.get("diagnostics") or ())]
+        runs = [row["diagnostics"] for row in rows if row.get("moved") != 0]
+        heading = f"Experts of {method.name}"
+        if rows and not runs:
+            yield Picture(heading, f"{tables.stayed_at_ts(method)} Its gate is not used, so not drawn.", [])
+        elif runs and (plots := [plot for part, plot in _EXPERT_PLOTS.items() if part in runs[0]["experts"]]):
             caption = (
                 "Choices are averaged over runs; the training history and the graph are the first run's."
             )
-            yield Picture(f"Experts of {name}", caption, [_image(plot(runs)) for plot in plots])
-            break
+            caption += f" {tables.stayed_at_ts(method)} Those are left out." * (len(runs) < len(rows))
+            yield Picture(heading, caption, [_image(plot(runs)) for plot in plots])
+            return
+
+
+def _pictures(setting: Setting, curves: Sequence[Any]) -> Iterator[Picture]:
+    shifts = _plotted_shifts(setting)
+    shifted = {shift_name(shift): _diagnostics(setting.shifts[shift].methods) for shift in shifts[1:]}
+    remark = "All runs are pooled."
+    if len(setting.main.methods) > PLOTTED_METHODS:
+        remark += f" Shown are the baseline and the {PLOTTED_METHODS - 1} methods with the lowest NLL."
+    if len(setting.shifts) > PLOTTED_SHIFTS:
+        remark += f" Figures show the {PLOTTED_SHIFTS - 1} hardest shifts."
+    yield from _calibration_pictures(_diagnostics(_plotted(setting.main)), shifted, remark)
+    yield from _expert_pictures(setting.main)
     if curves := [curve for curve in curves if curve.get("shift", shifts[0]) in shifts]:
         caption = "The classifier's test scores before calibration, as a mean over runs."
         yield Picture("Learning curves", caption, [_image(plot_learning_curves(curves))])

@@ -1,9 +1,9 @@
 """Rows of results, grouped into comparisons of methods over runs."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,17 +11,17 @@ from calkit.experiment.config import NO_SHIFT, UNCALIBRATED
 from calkit.metrics.catalog import SCORES, Score
 
 Row = Mapping[str, Any]
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
 
 LEVEL, FEWEST_RUNS = 0.05, 3
 # A smaller lead is rounding, however consistent it is.
 _ROUNDING = 1e-6
+KNOWN_MARK = "†"
 
 MEASURES = SCORES | {
-    "changed": Score("changed", better=None),
-    "fit_seconds": Score("fit, s", percent=False, better=None),
-    "peak_memory_mb": Score("memory, MB", percent=False, better=None),
+    "changed": Score("changed", better=None, decimals=1),
+    "moved": Score("moved from TS", better=None),
+    "fit_seconds": Score("fit, s", percent=False, better=None, decimals=3),
+    "peak_memory_mb": Score("memory, MB", percent=False, better=None, decimals=0),
     "epochs": Score("epochs", percent=False, better=None),
 }
 
@@ -51,6 +51,31 @@ class Method:
     calibrator: str
     rows: list[Row]
 
+    @property
+    def reads_known(self) -> bool:
+        return any(row.get("reads_known") for row in self.rows)
+
+    @property
+    def label(self) -> str:
+        """Its name in a table."""
+        return self.name + KNOWN_MARK * self.reads_known
+
+    @property
+    def runs_at_ts(self) -> int:
+        """In how many runs a method that is not temperature scaling came out as just that."""
+        is_plain = self.calibrator.partition(":")[0] in ("ts", UNCALIBRATED)
+        return 0 if is_plain else list(self.values("moved").values()).count(0)
+
+    def by_group(self) -> dict[Any, "Method"]:
+        """The same method, with the scores of one group as its rows."""
+        entries = (
+            (name, row["run"], part) for row in self.rows for name, part in row.get("groups", {}).items()
+        )
+        return {
+            name: replace(self, rows=[{**part, "run": run} for _, run, part in found])
+            for name, found in grouped(entries, lambda entry: entry[0]).items()
+        }
+
     def values(self, key: str) -> dict[int, float]:
         return {row["run"]: row[key] for row in self.rows if row.get(key) is not None}
 
@@ -70,15 +95,18 @@ class Method:
 
     def beats(self, other: "Method", key: str) -> bool:
         """Whether a two-sided t-test, paired by run, finds this method the better one."""
-        from scipy.special import stdtrit
-
         ours, theirs = self.values(key), other.values(key)
         leads = _sign(key) * np.array([ours[run] - theirs[run] for run in ours if run in theirs])
-        runs = len(leads)
-        if runs < FEWEST_RUNS:
+        if len(leads) < FEWEST_RUNS:
             return False
-        margin = stdtrit(runs - 1, 1 - LEVEL / 2) * leads.std(ddof=1) / runs**0.5
-        return bool(leads.mean() > max(margin, _ROUNDING * abs(self.mean(key) or 0)))
+        return bool(leads.mean() > max(margin(leads), _ROUNDING * abs(self.mean(key) or 0)))
+
+
+def margin(values: np.ndarray) -> float:
+    """Half the width of Student's interval for the mean of two or more values."""
+    from scipy.special import stdtrit
+
+    return stdtrit(len(values) - 1, 1 - LEVEL / 2) * values.std(ddof=1) / len(values) ** 0.5
 
 
 def _sign(key: str) -> int:
@@ -90,6 +118,24 @@ class Comparison:
     """The methods that were scored on one test set of one dataset and classifier."""
 
     methods: list[Method]
+
+    @classmethod
+    def of_scores(cls, scores: Mapping[str, Row]) -> Self:
+        """Named results of `evaluate`, as methods of one run each."""
+        return cls([Method(printable(name), "", name, [{**row, "run": 0}]) for name, row in scores.items()])
+
+    @cached_property
+    def groups(self) -> dict[Any, "Comparison"]:
+        parts = (pair for method in self.methods for pair in method.by_group().items())
+        by_name = grouped(parts, lambda pair: pair[0])
+        return {name: Comparison([method for _, method in pairs]) for name, pairs in by_name.items()}
+
+    @property
+    def leading_error(self) -> str:
+        return "ece_positive" if self.has("ece_positive") else "ece"
+
+    def find(self, calibrator: str) -> Method | None:
+        return next((method for method in self.methods if method.calibrator == calibrator), None)
 
     def has(self, key: str) -> bool:
         return any(method.values(key) for method in self.methods)
@@ -171,6 +217,7 @@ def summarize(results: Mapping[str, Any]) -> list[dict[str, Any]]:
         {"dataset": setting.dataset, "generated": setting.generated, "classifier": setting.classifier}
         | {"shift": shift, "loss": method.loss, "calibrator": method.calibrator, "runs": len(method.rows)}
         | _statistics(method)
+        | {"reads_known": method.reads_known}
         | {"wins": " ".join(key for key, winner in comparison.winners.items() if winner is method)}
         for setting in settings_of(results)
         for shift, comparison in setting.shifts.items()

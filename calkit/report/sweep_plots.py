@@ -49,7 +49,9 @@ def plot_learning_curves(curves: Sequence[Row], scores: Sequence[str] | None = N
     """
     if scores is None:
         quality = "map" if any("map" in curve for curve in curves) else "accuracy"
-        scores = [key for key in (quality, "nll", "ece") if any(key in curve for curve in curves)]
+        has_positive = any("ece_positive" in curve for curve in curves)
+        keys = ("ece_positive", "roc_auc", "nll") if has_positive else (quality, "nll", "ece")
+        scores = [key for key in keys if any(key in curve for curve in curves)]
     by_shift = grouped(curves, lambda curve: curve.get("shift", NO_SHIFT))
     figure, grid = panels(len(by_shift) * len(scores), (2.4, 1.7), columns=max(len(scores), 1))
     cells = [(shift, key) for shift in by_shift for key in scores]

@@ -11,47 +11,73 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from calkit.metrics.catalog import SCORES
-from calkit.report.summary import failure_lines, settings_of
-from calkit.report.tables import LEGEND, WINNER_RULE, Column, Table, score_table, shift_tables
+from calkit.report.evaluation import comparison_table, evaluation_legend, precise, score_keys
+from calkit.report.summary import Comparison, Row, failure_lines, settings_of
+from calkit.report.tables import (
+    WINNER_RULE,
+    Column,
+    Table,
+    detail_tables,
+    group_tables,
+    legend_of,
+    score_table,
+)
+from calkit.report.verdict import verdict_tables
 
 # Names up to this long are never shortened; the essential scores then just fit in 80 columns.
 _NAME_WIDTH = 12
+_SHORT_HEADINGS = {f"{title} (floor)": title for title in ("degree ECE", "P(positive) ECE")}
+MOST_GROUPS = 40
 
 
 def print_table(results: Mapping[str, Any], console: Console | None = None) -> None:
-    """Print each dataset and classifier's scores over runs, then what failed."""
+    """Print each dataset and classifier's scores over runs, the verdict across them, and what failed."""
     console = console or Console()
     settings = settings_of(results)
     for setting in settings:
-        for table in (score_table(setting), *shift_tables(setting)):
+        for table in (score_table(setting), *detail_tables(setting, MOST_GROUPS)):
             _print(table, console)
     if settings:
-        console.print(Text(f"{LEGEND}\n* {WINNER_RULE}", "dim"))
+        console.print(Text(f"{legend_of(settings)}\n* {WINNER_RULE}", "dim"))
+    for table in verdict_tables(settings):
+        console.print()
+        _print(table, console)
+        console.print(Text(table.legend, "dim"))
     if failures := failure_lines(results):
         console.print(Text("\nFailed", "bold red"))
         for line in failures:
             console.print(Text(line))
 
 
-def print_scores(scores: Mapping[str, float], console: Console | None = None) -> None:
-    """Print the result of `calkit.evaluate`, each calibration error beside its noise floor."""
-    floors = {score.floor for score in SCORES.values()}
+def print_scores(scores: Row, console: Console | None = None) -> None:
+    """Print the result of `calkit.evaluate` with its groups, each calibration error beside its floor."""
+    console, comparison = console or Console(), Comparison.of_scores({"": scores})
     table = _frame()
     table.add_column("score")
     table.add_column("value", justify="right")
     table.add_column("noise floor", justify="right", style="dim")
     table.add_column("key", style="dim")
-
-    def shown(key: str | None) -> str:
-        if key is None or key not in scores:
-            return ""
-        return f"{scores[key]:.2%}" if SCORES[key].percent else f"{scores[key]:#.4g}"
-
-    for key, score in SCORES.items():
-        if key in scores and key not in floors:
-            table.add_row(score.title, shown(key), shown(score.floor), key)
+    for key in score_keys(comparison):
+        score = SCORES[key]
+        table.add_row(
+            score.title, precise(scores[key], key), precise(scores.get(score.floor or ""), key), key
+        )
     table.padding = (0, 1)
-    (console or Console()).print(table)
+    console.print(table)
+    for by_group in group_tables(comparison, MOST_GROUPS):
+        console.print()
+        _print(by_group, console)
+
+
+def print_comparison(scores: Mapping[str, Row], console: Console | None = None) -> None:
+    """Print named results of `calkit.evaluate` side by side, such as "before" and "after".
+
+    One that has "intervals", as {score: [low, high]}, shows them.
+    """
+    console, comparison = console or Console(), Comparison.of_scores(scores)
+    for table in (comparison_table(comparison), *group_tables(comparison, MOST_GROUPS)):
+        _print(table, console)
+    console.print(Text(evaluation_legend(comparison), "dim"))
 
 
 def _frame() -> RichTable:
@@ -62,11 +88,16 @@ def _texts(column: Column) -> list[Text]:
     """A column's heading and cells, with the digits lined up."""
     marked = any(cell.wins for cell in column.cells)
     floor_width = max(len(cell.floor) for cell in column.cells)
-    texts = [Text(column.heading.replace("degree ECE (floor)", "degree ECE"))]
+    texts = [Text(_SHORT_HEADINGS.get(column.heading, column.heading))]
     for cell in column.cells:
         text = Text.assemble((cell.value + "*", "bold green") if cell.wins else cell.value + " " * marked)
         if floor_width:
-            text.append(f"({cell.floor})".rjust(floor_width + 3 - marked) if cell.floor else "", "dim")
+            text.append(
+                f"({cell.floor})".rjust(floor_width + 3 - marked)
+                if cell.floor
+                else " " * (floor_width + 3 - marked),
+                "dim",
+            )
         texts.append(text)
     return texts
 

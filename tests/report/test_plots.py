@@ -31,11 +31,13 @@ def test_the_reliability_diagram_draws_scikit_learns_curve(toy, multilabel):
     np.testing.assert_allclose(points(axes), np.stack([probability, frequency], 1), atol=1e-4)
 
 
-def test_the_degree_plot_shows_where_a_model_is_wrong():
+@pytest.mark.parametrize(("probs", "sign"), [([0.75, 0.25, 0], 1), ([0.75, 0.25], -1)])
+def test_the_degree_plot_shows_where_a_model_is_wrong(probs, sign):
+    """With two classes it is of P(positive), and otherwise of the confidence."""
     graph = calkit.Graph([list(range(10)), list(range(10, 20))], num_nodes=20)
-    found = report.diagnostics([[0.75, 0.25]] * 20, [0] * 10 + [1] * 10, graph=graph)
+    found = report.diagnostics([probs] * 20, [0] * 10 + [1] * 10, graph=graph)
     (axes,) = report.plot_degree({"ts": [found, found]}).axes
-    assert axes.lines[-1].get_ydata().tolist() == pytest.approx([25] * 5 + [-75] * 5)
+    assert axes.lines[-1].get_ydata().tolist() == pytest.approx([25 * sign] * 5 + [-75 * sign] * 5)
     assert [label.get_text() for label in axes.get_xticklabels()] == ["1.0"] * 5 + ["2.0"] * 5
 
 
