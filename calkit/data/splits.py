@@ -63,7 +63,7 @@ def complete_split(labels: Tensor, given: Mapping[str, Tensor], seed: int, draw_
 
 
 def _shuffled(items: Tensor, seed: int) -> Tensor:
-    return items[np.random.default_rng(seed).permutation(len(items))]
+    return items[torch.from_numpy(np.random.default_rng(seed).permutation(len(items)))]
 
 
 def _cut(shuffled: Tensor, cuts: tuple[float, float]) -> Split:
