@@ -14,7 +14,7 @@ from calkit.graph import Graph
 from calkit.nn import GraphAttention, glorot, looped_adjacency
 from calkit.nn.batch import Batch
 from calkit.nn.context import Context
-from calkit.ops import activate, linear
+from calkit.ops import Term, activate, linear, product_sum
 from calkit.ops.csr import Csr
 
 
@@ -105,6 +105,70 @@ class GIN(Classifier):
         return linear(activate(self.norms[1](sums)), weights[2], biases[3])
 
 
+class SAGE(Classifier):
+    """Twice a linear map of a node's state plus one of its neighbours' mean (Hamilton et al. 2017)."""
+
+    def __init__(self, graph: Graph, classes: int, settings: Settings) -> None:
+        hidden = settings.hidden
+        super().__init__(graph, [hidden, classes], settings)
+        self.first_own = FirstLayer(graph, hidden, settings.standardize)
+        self.last_own = glorot(hidden, classes, fan_in=hidden, fan_out=classes)
+        self.biases = ParameterList(map(torch.zeros, [hidden, classes]))
+
+    def logits(self, batch: Batch) -> Tensor:
+        matrix, (first_bias, last_bias) = batch.graph.averaging, self.biases
+        states = batch.shared(
+            self, lambda: self.first.convolved(batch, matrix, first_bias) + self.first_own(batch)
+        )
+        states = activate(states, dropout=self.rate)
+        terms = [
+            Term(batch.select(matrix) @ states, self.weights[0]),
+            Term(batch.take(states), self.last_own),
+        ]
+        return product_sum(terms, last_bias)
+
+
+class APPNP(Classifier):
+    """A two-layer perceptron, whose logits spread by personalised PageRank (Gasteiger et al. 2019)."""
+
+    def __init__(
+        self, graph: Graph, classes: int, settings: Settings, hops: int = 10, teleport: float = 0.1
+    ) -> None:
+        super().__init__(graph, [settings.hidden, classes], settings)
+        self.biases = ParameterList(map(torch.zeros, [settings.hidden, classes]))
+        self.hops, self.teleport = hops, teleport
+
+    def logits(self, batch: Batch) -> Tensor:
+        states = activate(batch.shared(self, lambda: self.first(batch)), self.biases[0], dropout=self.rate)
+        logits = own = linear(states, self.weights[0], self.biases[1])
+        for _ in range(self.hops):
+            logits = torch.lerp(batch.graph.normalized @ logits, own, self.teleport)
+        return batch.take(logits)
+
+
+class ResGCN(Classifier):
+    """Two graph convolutions with learned skips and layer norm, then a linear map (Luo et al. 2024)."""
+
+    def __init__(self, graph: Graph, classes: int, settings: Settings) -> None:
+        hidden = settings.hidden
+        super().__init__(graph, [hidden, hidden, classes], settings)
+        self.first_skip = FirstLayer(graph, hidden, settings.standardize)
+        self.last_skip = glorot(hidden, hidden, fan_in=hidden, fan_out=hidden)
+        self.biases = ParameterList(map(torch.zeros, [hidden, hidden, classes]))
+        self.norms = ModuleList(LayerNorm(hidden) for _ in range(2))
+
+    def logits(self, batch: Batch) -> Tensor:
+        matrix, weights, biases = batch.graph.normalized, self.weights, self.biases
+
+        def first_layer() -> Tensor:
+            return self.norms[0](self.first.convolved(batch, matrix, biases[0]) + self.first_skip(batch))
+
+        states = activate(batch.shared(self, first_layer), dropout=self.rate)
+        terms = [Term(batch.select(matrix) @ states, weights[0]), Term(batch.take(states), self.last_skip)]
+        states = activate(self.norms[1](product_sum(terms, biases[1])), dropout=self.rate)
+        return linear(states, weights[1], biases[2])
+
+
 class ReleasedGAT(Classifier):
     """The GETS code's: dropout on the features, one layer of two heads, no activation, and a linear map."""
 
@@ -139,6 +203,6 @@ def _self_plus_mean(graph: Graph) -> Csr:
 
 
 MODELS: dict[str, dict[str, Callable[[Graph, int, Settings], Classifier]]] = {
-    "standard": {"gcn": GCN, "gat": GAT, "gin": GIN},
-    "paper": {"gcn": GCN, "gat": ReleasedGAT, "gin": ReleasedGIN},
+    "standard": {"gcn": GCN, "gat": GAT, "gin": GIN, "sage": SAGE, "appnp": APPNP, "resgcn": ResGCN},
 }
+MODELS["paper"] = MODELS["standard"] | {"gat": ReleasedGAT, "gin": ReleasedGIN}

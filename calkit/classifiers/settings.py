@@ -1,10 +1,10 @@
-"""Sizes and schedules: the GETS paper's for its ten graphs, and one default for all others."""
+"""Sizes and schedules: the GETS paper's for its ten graphs, and each network's standard ones."""
 
 from dataclasses import dataclass, replace
 
 from calkit.errors import InputError, suggest
 
-CLASSIFIERS = ("gcn", "gat", "gin")
+CLASSIFIERS = ("gcn", "gat", "gin", "sage", "appnp", "resgcn")
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,13 @@ _GETS = {
     "ogbn-arxiv": replace(_ARXIV, epochs=500, layers=3),
 }
 _PAPER = {"baseline": _BASELINE, "gets": _GETS}
+_CONVERGED = Settings(epochs=1000, standardize=True)
+_STANDARD = {
+    **dict.fromkeys(("gcn", "appnp"), replace(_CONVERGED, lr=0.03, dropout=0.7, weight_decay=2e-5)),
+    **dict.fromkeys(("sage", "resgcn"), replace(_CONVERGED, weight_decay=5e-4)),
+    "gat": replace(_CONVERGED, dropout=0.6),
+    "gin": _CONVERGED,
+}
 
 
 def settings_for(
@@ -46,13 +53,12 @@ def settings_for(
     _require_choice("classifier", name, CLASSIFIERS)
     _require_choice("protocol", protocol, ("standard", "paper"))
     _require_choice("paper_config", paper_config, tuple(_PAPER))
-    if featureless:
-        # A node's embedding gets a gradient of about 1 / nodes, which any weight decay would drown.
-        return Settings(weight_decay=0.0)
-    settings = _PAPER[paper_config].get(dataset or "", Settings(standardize=protocol == "standard"))
-    if protocol == "standard" and name != "gcn":
-        return replace(settings, hidden=max(settings.hidden, 64), dropout=0.6 if name == "gat" else 0.5)
-    return settings
+    if protocol == "paper" and name in ("gcn", "gat", "gin"):
+        settings = Settings() if featureless else _PAPER[paper_config].get(dataset or "", Settings())
+    else:
+        settings = _STANDARD[name]
+    # A node's embedding gets a gradient of about 1 / nodes, which any weight decay would drown.
+    return replace(settings, weight_decay=0.0, standardize=False) if featureless else settings
 
 
 def _require_choice(what: str, value: str, choices: tuple[str, ...]) -> None:
