@@ -38,9 +38,8 @@ def load_dataset(name_or_path: str | Path, protocol: str = "standard", directed:
     features = stored.features
     if name in ROW_NORMALISED and features is not None:
         features = _row_normalised(features)
-    incoming = (stored.adjacency.T if directed else stored.adjacency + stored.adjacency.T).tocsr()
-    incoming.sum_duplicates()
     self_loops = not (protocol == "paper" and name in PAPER_WITHOUT_LOOPS)
+    incoming = _incoming(stored.adjacency, directed, self_loops)
     graph = Graph.from_csr(incoming.indptr, incoming.indices, features=features, self_loops=self_loops)
     masks = {part: torch.from_numpy(mask) for part, mask in stored.masks.items()}
     return Dataset(name, graph, torch.from_numpy(stored.labels), int(stored.labels.max()) + 1, masks=masks)
@@ -66,6 +65,15 @@ def locate_dataset(name_or_path: str | Path) -> tuple[str, Path | None]:
         f"There is no dataset {text!r}.{suggest(text, names)} Give the path of an .npz file, "
         f"or one of: {', '.join(names)}."
     )
+
+
+def _incoming(adjacency: scipy.sparse.csr_array, directed: bool, self_loops: bool) -> scipy.sparse.csr_array:
+    """With sorted rows and its loops, so that `Graph` uses it in place and sorts no copy of all edges."""
+    incoming = (adjacency.T if directed else adjacency + adjacency.T).tocsr()
+    if self_loops:
+        incoming = incoming + scipy.sparse.eye_array(incoming.shape[0], dtype=bool, format="csr")
+    incoming.sum_duplicates()
+    return incoming
 
 
 def _canonical(name: str) -> str:
