@@ -14,6 +14,7 @@ from calkit.ops.backend import extension, launch, runs_natively
 from calkit.ops.buffers import empty, with_contiguous_rows
 from calkit.ops.csr import Csr
 from calkit.ops.products import linear, propagate
+from calkit.ops.row_blocks import row_blocks
 from calkit.ops.sparse_product import native_handle
 
 _FEW_GATHERS = 1 << 16  # they cost less than a dozen calls do
@@ -90,8 +91,11 @@ class _GatedAggregate(torch.autograd.Function):
         _, weight, _, experts, _ = tensors
         sums = empty(weight, *experts.shape, weight.shape[1]) if for_backward else None
         out = empty(weight, len(experts), weight.shape[2])
-        operands = (*_operands(*tensors), sums, first, activation)
-        extension.run("gated_aggregate", matrix.cached(native_handle), operands, out, launch(out))
+        hidden, weight, bias, experts, gates = _operands(*tensors)
+        for block in row_blocks(matrix):
+            operands = (hidden, weight, bias, *map(block.at_rows, (experts, gates, sums)), first, activation)
+            handle = block.matrix.cached(native_handle)
+            extension.run("gated_aggregate", handle, operands, block.at_rows(out), launch(out))
         ctx.save_for_backward(*tensors, sums)
         return out
 

@@ -14,6 +14,7 @@ from calkit.ops.arguments import expect, expect_sparse
 from calkit.ops.backend import extension, launch, runs_natively
 from calkit.ops.buffers import empty, with_contiguous_rows
 from calkit.ops.csr import Csr
+from calkit.ops.row_blocks import RowBlock, row_blocks
 from calkit.ops.segments import segment_reduce
 from calkit.ops.sparse_product import native_handle
 
@@ -61,7 +62,9 @@ def sampled_product(matrix: Csr, left: Tensor, right: Tensor) -> Csr:
     left, right = with_contiguous_rows(left.detach()), with_contiguous_rows(right.detach())
     values = left.new_empty(matrix.nnz)
     if runs_natively(left):
-        extension.run("sampled_product", matrix.cached(native_handle), left, right, values, launch(left))
+        for part in row_blocks(matrix):
+            operands = (part.at_rows(left), right, part.at_entries(values))
+            extension.run("sampled_product", part.matrix.cached(native_handle), *operands, launch(left))
     else:
         for block in _blocks(matrix, left.shape[1]):
             values[block.entries] = (left[block.targets] * right[block.sources]).sum(1)
@@ -75,11 +78,15 @@ class _EdgeSoftmax(torch.autograd.Function):
         out, tangent, summary = empty(states, len(query), states.shape[1]), None, None
         if settings.for_backward:
             tangent, summary = empty(out, *out.shape), empty(out, len(query), 3 * query.shape[1])
-        tensors = (query, key, states, out, tangent, summary)
-        operands = (*tensors, settings.product, settings.dropout)
-        extension.run("edge_softmax", settings.matrix.cached(native_handle), operands, launch(out))
+        # Dropout's draws depend on a row's number in the whole matrix.
+        for block in (
+            [RowBlock(settings.matrix)] if settings.dropout.threshold else row_blocks(settings.matrix)
+        ):
+            tensors = (block.at_rows(query), key, states, *map(block.at_rows, (out, tangent, summary)))
+            operands = (*tensors, settings.product, settings.dropout)
+            extension.run("edge_softmax", block.matrix.cached(native_handle), operands, launch(out))
         ctx.settings = settings
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(query, key, states, out, tangent, summary)
         return out
 
     @staticmethod

@@ -1,6 +1,7 @@
 """A sparse matrix times a dense one, outside autograd: the kernel's call, and its twin."""
 
 from collections.abc import Sequence
+from itertools import batched
 
 import torch
 from torch import Tensor
@@ -8,12 +9,15 @@ from torch import Tensor
 from calkit.ops.backend import extension, launch
 from calkit.ops.csr import Csr
 from calkit.ops.replay import each_pass
+from calkit.ops.row_blocks import row_blocks
 from calkit.ops.segments import segment_reduce
 
 # (first column read, first column written, width)
 Segments = Sequence[tuple[int, int, int]]
 
 _TWIN_FLOATS = 1 << 21
+_CALL_PRODUCTS = 1 << 31  # the multiply-adds of one call on the CPU: about half a second on one core
+_STRIP = 32  # the kernel works on this many columns at a time or more, so cutting there costs nothing
 
 
 def native_handle(matrix: Csr) -> object:
@@ -27,7 +31,23 @@ def native_handle(matrix: Csr) -> object:
 
 def multiply(matrix: Csr, x: Tensor, out: Tensor, segments: Segments, accumulate: bool = False) -> None:
     """Writes or adds the given columns of matrix @ x to `out`."""
-    extension.run("sparse_product", matrix.cached(native_handle), x, out, segments, accumulate, launch(x))
+    # Each block packs `x` again, so these blocks are twice the usual size.
+    for block in row_blocks(matrix, size=2):
+        handle, rows = block.matrix.cached(native_handle), block.at_rows(out)
+        for columns in _column_groups(segments, block.matrix.nnz, x):
+            extension.run("sparse_product", handle, x, rows, columns, accumulate, launch(x))
+
+
+def _column_groups(segments: Segments, entries: int, x: Tensor) -> Sequence[Segments]:
+    """The segments, in groups that are small enough for Ctrl-C to be answered between them."""
+    if entries * x.shape[1] <= _CALL_PRODUCTS or not x.is_cpu:
+        return (segments,)
+    strips = [
+        (source + done, target + done, min(_STRIP, width - done))
+        for source, target, width in segments
+        for done in range(0, width, _STRIP)
+    ]
+    return list(batched(strips, max(_CALL_PRODUCTS // (entries * _STRIP), 1)))
 
 
 def portable_multiply(matrix: Csr, x: Tensor) -> Tensor:
