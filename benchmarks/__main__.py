@@ -1,7 +1,6 @@
 """Runs the benchmark and prints its table in Markdown."""
 
 import importlib
-import os
 import pkgutil
 import re
 import statistics
@@ -15,6 +14,7 @@ import msgspec
 import typer
 
 import calkit
+from benchmarks.dgl_process import MISSING, has_dgl
 from benchmarks.harness import Case, Result, measure
 
 
@@ -70,13 +70,15 @@ def main(
     out: Annotated[Path | None, typer.Option(help="Append every side's figures here, as JSON lines.")] = None,
 ) -> None:
     """Time calkit beside its peers."""
-    os.environ.setdefault("DGLBACKEND", "pytorch")
     warnings.simplefilter("ignore")
     cases = [
         case
         for case in all_cases()
         if case.size in size and re.search(only, f"{case.what}: {case.data}", re.I)
     ]
+    if not has_dgl() and any(case.device == "cpu" for case in cases):
+        print(MISSING)
+        cases = [case for case in cases if not case.only_dgl]
     titles = list(dict.fromkeys(case.what for case in cases))
 
     def measured(case: Case) -> Result:

@@ -6,11 +6,10 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn import Module
 
 import calkit
+from benchmarks.dgl_process import with_dgl_apart
 from benchmarks.harness import Case, Contest, Timed, assert_close, now
 from benchmarks.inputs import ODD_SHAPES, PAPER_GRAPHS, Job, job, preset_for, size_of
 from benchmarks.plain import models, training
@@ -23,11 +22,6 @@ def epoch_seconds(model: Any, data: Job) -> float:
     model.regulariser = lambda *_: calkit.each_pass(lambda: stamps.append(now()))
     data.fit(model)
     return statistics.median(later - earlier for earlier, later in pairwise(stamps[3:]))
-
-
-def _probs(model: Module) -> Tensor:
-    with torch.no_grad():
-        return model.eval()()[0].softmax(1)
 
 
 def _started(spec: str, name: str, data: Job, **options: Any) -> calkit.Calibrator:
@@ -55,30 +49,28 @@ def gets_epoch(
         model = calkit.calibrator("gets", preset=preset_for(name), max_epochs=ours, patience=None, **options)
         return Timed(epoch_seconds(model, data), expected)
 
-    def fit_plain(library: Callable[..., Any]) -> Timed:
-        model = models.GETS(library(data.graph), data, start.module)
-        probs = _probs(model)
-        return Timed(
-            statistics.median(training.fit(model, data, theirs, start.lr, start.weight_decay)[1:]), probs
-        )
-
-    return Contest(
-        fit, {label: partial(fit_plain, each) for label, each in libraries.items()}, _assert_mostly_close
-    )
+    settings = (data, theirs, start.lr, start.weight_decay, training.median_epoch)
+    peers = {
+        label: partial(training.timed_fit, models.GETS(library(data.graph), data, start.module), *settings)
+        for label, library in libraries.items()
+    }
+    return Contest(fit, with_dgl_apart(peers), _assert_mostly_close)
 
 
 def cagcn_fit(name: str, epochs: int = 200) -> Contest:
     data, options = job(name), {"preset": preset_for(name), "max_epochs": epochs, "patience": None}
     start = _started("cagcn", name, data)
     expected = start.predict_proba(data.graph, data.logits)
-
-    def fit_plain(library: Any) -> Timed:
-        model = models.CaGCN(library, data, start.module)
-        probs = _probs(model)
-        return Timed(sum(training.fit(model, data, epochs, start.lr, start.weight_decay)), probs)
-
-    peers = {label: partial(fit_plain, library(data.graph)) for label, library in LIBRARIES.items()}
-    return Contest(lambda: data.fit(calkit.calibrator("cagcn", **options)) and expected, peers, assert_close)
+    settings = (data, epochs, start.lr, start.weight_decay, sum)
+    peers = {
+        label: partial(training.timed_fit, models.CaGCN(library(data.graph), data, start.module), *settings)
+        for label, library in LIBRARIES.items()
+    }
+    return Contest(
+        lambda: data.fit(calkit.calibrator("cagcn", **options)) and expected,
+        with_dgl_apart(peers),
+        assert_close,
+    )
 
 
 def prediction(name: str) -> Contest:
@@ -86,7 +78,7 @@ def prediction(name: str) -> Contest:
     model = _started("gets", name, data)
     plain = models.GETS(DGL(data.graph), data, model.module)
     ours = partial(model.predict_proba, data.graph, data.logits)
-    return Contest(ours, {"DGL": partial(_probs, plain)}, _assert_mostly_close)
+    return Contest(ours, with_dgl_apart({"DGL": partial(training.probs, plain)}), _assert_mostly_close)
 
 
 def cases() -> Iterator[Case]:
@@ -114,4 +106,6 @@ def cases() -> Iterator[Case]:
             size_of(name),
         )
     for name in ("cora", "pubmed", "physics", "170 classes, 77 features", "generated-arxiv"):
-        yield Case("`predict_proba` of GETS", name, partial(prediction, name), 3, size_of(name))
+        yield Case(
+            "`predict_proba` of GETS", name, partial(prediction, name), 3, size_of(name), only_dgl=True
+        )

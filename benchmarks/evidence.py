@@ -1,12 +1,14 @@
 """The whole fit of `evidence`, beside that of GETS with the paper's preset on plain DGL."""
 
 import dataclasses
-import statistics
 from collections.abc import Iterator
 from functools import partial
 
+from torch import Tensor
+
 import calkit
-from benchmarks.harness import Case, Contest, Timed
+from benchmarks.dgl_process import with_dgl_apart
+from benchmarks.harness import Case, Contest
 from benchmarks.inputs import PAPER_GRAPHS, Job, job, preset_for, size_of
 from benchmarks.plain import models, training
 from benchmarks.plain.libraries import DGL
@@ -27,22 +29,24 @@ def whole_fit(name: str) -> Contest:
     """The peer's time is that of its median epoch, times the number of epochs after which GETS stops."""
     data = _with_gcn_logits(name)
     gets = data.fit(calkit.calibrator("gets", preset=preset_for(name)))
+    plain = models.GETS(DGL(data.graph), data, gets.module)
+    all_epochs = partial(training.median_epoch, times=gets.epochs)
+    fit_plain = partial(
+        training.timed_fit, plain, data, 1 + TIMED_EPOCHS, gets.lr, gets.weight_decay, all_epochs
+    )
 
-    def fit_plain() -> Timed:
-        model = models.GETS(DGL(data.graph), data, gets.module)
-        seconds = training.fit(model, data, 1 + TIMED_EPOCHS, gets.lr, gets.weight_decay)[1:]
-        return Timed(statistics.median(seconds) * gets.epochs, gets)
-
-    def nll(model: calkit.Calibrator) -> float:
-        probs = model.predict_proba(data.graph, data.logits)
+    def nll(probs: Tensor) -> float:
         return calkit.evaluate(data.labels, probs=probs, nodes=data.split.test, metrics="nll")["nll"]
 
-    def no_worse(ours: calkit.Calibrator, theirs: calkit.Calibrator) -> None:
-        assert nll(ours) <= nll(theirs), "evidence has the higher test NLL"
+    def no_worse(ours: calkit.Calibrator, theirs: Tensor) -> None:
+        assert nll(ours.predict_proba(data.graph, data.logits)) <= nll(theirs), (
+            "evidence has the higher test NLL"
+        )
 
-    return Contest(lambda: data.fit(calkit.calibrator("evidence")), {"GETS on DGL": fit_plain}, no_worse)
+    peers = with_dgl_apart({"GETS on DGL": fit_plain})
+    return Contest(lambda: data.fit(calkit.calibrator("evidence")), peers, no_worse)
 
 
 def cases() -> Iterator[Case]:
     for name in PAPER_GRAPHS:
-        yield Case("`evidence`, whole fit", name, partial(whole_fit, name), 50, size_of(name))
+        yield Case("`evidence`, whole fit", name, partial(whole_fit, name), 50, size_of(name), only_dgl=True)

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 
 import calkit
-from benchmarks.harness import Case, Contest, Timed
+from benchmarks.dgl_process import with_dgl_apart
+from benchmarks.harness import Case, Contest
 from benchmarks.inputs import job, preset_for, size_of
-from benchmarks.plain import gats, training
+from benchmarks.plain import gats
 
 # About as many as the preset runs before it stops; fewer where the peers take seconds for ten.
 EPOCHS = {"cora": 130, "pubmed": 200, "computers": 100, "mostly hubs": 20, "generated-arxiv": 20}
@@ -19,18 +19,16 @@ def whole_fit(name: str, tuned: bool) -> Contest:
     """Both sides train from the same weights, and must end at the same probabilities."""
     data, options = job(name), {"preset": preset_for(name), "max_epochs": EPOCHS[name], "patience": None}
     start = data.fit(calkit.calibrator("gats", **options | {"max_epochs": 1, "lr": 1e-12})).module
-
-    def fit_plain(edges: Any) -> Timed:
-        model = gats.GATS(edges, data, start, tuned)
-        seconds = sum(training.fit(model, data, EPOCHS[name], lr=0.01, weight_decay=0.0))
-        with torch.no_grad():
-            return Timed(seconds, model()[0].softmax(1))
+    weights = {name: weight.detach() for name, weight in start.named_parameters()}
 
     def agree(model: calkit.Calibrator, theirs: torch.Tensor) -> None:
         torch.testing.assert_close(model.predict_proba(data.graph, data.logits), theirs, rtol=0, atol=1e-2)
 
-    peers = {label: partial(fit_plain, edges(data.graph)) for label, edges in gats.EDGES.items()}
-    return Contest(lambda: data.fit(calkit.calibrator("gats", **options)), peers, agree)
+    peers = {
+        label: partial(gats.whole_fit, edges(data.graph), data, weights, tuned, EPOCHS[name])
+        for label, edges in gats.EDGES.items()
+    }
+    return Contest(lambda: data.fit(calkit.calibrator("gats", **options)), with_dgl_apart(peers), agree)
 
 
 def cases() -> Iterator[Case]:

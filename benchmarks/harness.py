@@ -1,6 +1,7 @@
-"""Times calkit and its peers in turns, in one process, and checks that they compute the same thing.
+"""Times calkit and its peers in turns, and checks that they compute the same thing.
 
 A benchmark module has `cases()`, which yields `Case`s without building anything.
+DGL's process imports this file too, under Python 3.11 and without calkit.
 """
 
 import ctypes
@@ -18,6 +19,7 @@ from threadpoolctl import threadpool_limits
 
 Side = Callable[[], Any]
 Size = Literal["small", "large", "huge"]
+_WARM_UP = 0.02  # seconds: longer than another process's idle threads keep spinning
 
 
 @dataclass
@@ -26,6 +28,17 @@ class Timed:
 
     seconds: float
     result: Any = None
+
+
+@dataclass
+class Elsewhere:
+    """A side that another process runs and measures."""
+
+    time: Callable[[], Timed]
+    time_with_memory: Callable[[], tuple[Timed, float]]
+
+    def __call__(self) -> Timed:
+        return self.time()
 
 
 def assert_close(ours: Any, theirs: Any) -> None:
@@ -60,6 +73,7 @@ class Case:
     threads: int = 2
     extra_seconds: float | None = None
     device: Literal["cpu", "cuda"] = "cpu"  # whose memory is measured
+    only_dgl: bool = False  # whether it has no other peer
 
 
 @dataclass
@@ -101,7 +115,7 @@ def measure(case: Case, budget: float = 1.0) -> Result:
         sides = {"calkit": contest.ours, **contest.peers}
         started, first = time.perf_counter(), {}
         for name, side in sides.items():
-            first[name], result.megabytes[name] = _with_peak_memory(side, case.device)
+            first[name], result.megabytes[name] = with_peak_memory(side, case.device)
             if name != "calkit":
                 contest.agree(first["calkit"].result, first[name].result)
                 first[name].result = None
@@ -114,15 +128,25 @@ def measure(case: Case, budget: float = 1.0) -> Result:
 
 
 def _take_turns(sides: Mapping[str, Side], times: dict[str, list[float]], budget: float) -> None:
+    turn = _warmed_up if any(isinstance(side, Elsewhere) for side in sides.values()) else timed
     started = time.perf_counter()
     while (elapsed := time.perf_counter() - started) < budget or (
         len(times["calkit"]) < 3 and elapsed < 3 * budget
     ):
         for name, side in sides.items():
-            times[name].append(_timed(side).seconds)
+            times[name].append(turn(side).seconds)
 
 
-def _timed(side: Side) -> Timed:
+def _warmed_up(side: Side) -> Timed:
+    """A short turn is repeated until this process's threads are awake, and the other's asleep."""
+    started = time.perf_counter()
+    result = timed(side)
+    while time.perf_counter() - started < _WARM_UP:
+        result = timed(side)
+    return result
+
+
+def timed(side: Side) -> Timed:
     started = now()
     result = side()
     return result if isinstance(result, Timed) else Timed(now() - started, result)
@@ -135,17 +159,19 @@ def now() -> float:
     return time.perf_counter()
 
 
-def _with_peak_memory(side: Side, device: str) -> tuple[Timed, float]:
+def with_peak_memory(side: Side, device: str) -> tuple[Timed, float]:
     """Needs Linux, where a process can reset its own high-water mark."""
+    if isinstance(side, Elsewhere):
+        return side.time_with_memory()
     gc.collect()
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
-        return _timed(side), (torch.cuda.max_memory_allocated() - held) / 1e6
+        return timed(side), (torch.cuda.max_memory_allocated() - held) / 1e6
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = resident_megabytes("VmRSS")
-    return _timed(side), resident_megabytes("VmHWM") - before
+    return timed(side), resident_megabytes("VmHWM") - before
 
 
 def resident_megabytes(key: Literal["VmRSS", "VmHWM"]) -> float:

@@ -9,33 +9,29 @@ import torch
 from torch import Tensor
 
 import calkit
-from benchmarks.harness import Case, Contest
+from benchmarks.dgl_process import with_dgl_apart
+from benchmarks.harness import Case, Contest, Side
 from benchmarks.inputs import job, size_of
+from benchmarks.plain import products as plain
 from benchmarks.plain.libraries import CsrProduct, torch_csr
+from benchmarks.plain.products import Product
 from calkit import ops
 
 EXPERTS = 7
 HAS_SCATTER = importlib.util.find_spec("torch_scatter") is not None
-Product = Callable[[Tensor], Tensor]
 
 
 def _products(matrix: calkit.Csr, width: int) -> dict[str, Product]:
     """x -> matrix @ x in each peer library."""
-    import dgl
-
-    values, no_ids = matrix.entry_values(), torch.empty(0, dtype=torch.int32)
-    layout = ("csc", (matrix.offsets.int(), matrix.indices.clone(), no_ids))
-    block = dgl.create_block(layout, num_src_nodes=matrix.shape[1], num_dst_nodes=matrix.shape[0])
-    block.create_formats_()
     products: dict[str, Product] = {
         "torch CSR": partial(CsrProduct.apply, torch_csr(matrix), torch_csr(matrix.T)),
-        "DGL": lambda x: dgl.ops.u_mul_e_sum(block, x, values[:, None]),
+        "DGL": plain.dgl_product(matrix),
     }
     # torch-scatter needs a row of memory for each edge.
     if HAS_SCATTER and matrix.nnz * width < 2**28:
         from torch_scatter import segment_csr
 
-        sources = matrix.indices.long()
+        sources, values = matrix.indices.long(), matrix.entry_values()
         products["torch-scatter"] = lambda x: segment_csr(
             x.index_select(0, sources) * values[:, None], matrix.offsets
         )
@@ -46,7 +42,7 @@ def propagation(name: str, width: int) -> Contest:
     matrix = job(name).graph.normalized
     x = torch.randn(matrix.shape[1], width)
     peers = {label: partial(product, x) for label, product in _products(matrix, width).items()}
-    return Contest(partial(ops.propagate, matrix, x), peers)
+    return Contest(partial(ops.propagate, matrix, x), with_dgl_apart(peers))
 
 
 def aggregation(name: str, width: int, k: int) -> Contest:
@@ -59,20 +55,13 @@ def aggregation(name: str, width: int, k: int) -> Contest:
     hidden, weight, bias, gates = leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
     experts, grad = torch.rand(rows, EXPERTS).topk(k).indices, torch.randn(rows, classes)
 
-    def with_gradients(forward: Callable[..., Tensor], *arguments: Any) -> list[Tensor]:
-        out = forward(*arguments)
-        return [out, *torch.autograd.grad(out, leaves, grad)]
+    def side(forward: Callable[..., Tensor], *arguments: Any) -> Side:
+        return partial(plain.with_gradients, partial(forward, *arguments), leaves, grad)
 
-    def composed(product: Product) -> Tensor:
-        shares = torch.zeros(rows, EXPERTS).scatter(1, experts, gates)
-        sums = product(hidden).view(rows, EXPERTS, width)
-        return (shares[:, :, None] * sums).flatten(1) @ weight.flatten(0, 1) + shares @ bias
-
-    peers = {
-        label: partial(with_gradients, composed, p) for label, p in _products(matrix, EXPERTS * width).items()
-    }
+    products = _products(matrix, EXPERTS * width)
+    peers = {label: side(plain.gated_aggregate, each, experts, leaves) for label, each in products.items()}
     return Contest(
-        partial(with_gradients, ops.gated_aggregate, matrix, hidden, weight, bias, experts, gates), peers
+        side(ops.gated_aggregate, matrix, hidden, weight, bias, experts, gates), with_dgl_apart(peers)
     )
 
 

@@ -1,22 +1,29 @@
 """GATS as its formula reads, with the weights of a calkit module so that outputs can be compared."""
 
+from __future__ import annotations
+
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.functional import leaky_relu, softplus
 
-import calkit
-from benchmarks.inputs import Job
+from benchmarks.harness import Timed
+from benchmarks.plain import training
+from benchmarks.plain.libraries import Deferred
+
+if TYPE_CHECKING:
+    import calkit
+    from benchmarks.inputs import Job
 
 
 class DGLEdges:
-    def __init__(self, graph: calkit.Graph) -> None:
+    def __init__(self, edge_index: Tensor) -> None:
         import dgl
 
-        self.ops, self.graph = dgl.ops, dgl.graph(tuple(graph.edge_index.int()))
+        self.ops, self.graph = dgl.ops, dgl.graph(tuple(edge_index))
         self.graph.create_formats_()
 
     def dot(self, x: Tensor) -> Tensor:
@@ -48,18 +55,18 @@ class PyGEdges:
         return self.utils.scatter(alpha[:, None] * x.index_select(0, self.sources), self.targets, 0, len(x))
 
 
-EDGES = {"DGL": DGLEdges, "PyG": PyGEdges}
+EDGES = {"DGL": lambda graph: Deferred(DGLEdges, graph.edge_index.int()), "PyG": PyGEdges}
 
 
 class GATS(Module):
     """`tuned` borrows an idea of calkit's: what depends on the logits alone is computed just once."""
 
-    def __init__(self, edges: DGLEdges | PyGEdges, job: Job, ours: Any, tuned: bool) -> None:
+    def __init__(self, edges: DGLEdges | PyGEdges, job: Job, start: dict[str, Tensor], tuned: bool) -> None:
         super().__init__()
         self.edges, self.logits = edges, job.logits
-        for name, weight in ours.named_parameters():
+        for name, weight in start.items():
             self.register_parameter(name, Parameter(weight.detach().clone()))
-        trained = torch.zeros(len(job.logits), 1).index_fill(0, job.split.train, 1)
+        trained = torch.zeros(len(job.logits), 1).index_fill(0, job.split[0], 1)
         self.trained, self.reached = trained > 0, edges.mean(trained) > 0
         self.inputs = cache(self._inputs) if tuned else self._inputs
 
@@ -76,3 +83,11 @@ class GATS(Module):
             leaky_relu(similarity / self.edges.dot(g), 0.2), g * (rising @ self.theta)
         )
         return self.logits / (self.base + softplus(self.omega * lead + attended).mean(1, keepdim=True)), 0.0
+
+
+def whole_fit(
+    edges: DGLEdges | PyGEdges, job: Job, start: dict[str, Tensor], tuned: bool, epochs: int
+) -> Timed:
+    model = GATS(edges, job, start, tuned)
+    seconds = sum(training.fit(model, job, epochs, lr=0.01, weight_decay=0.0))
+    return Timed(seconds, training.probs(model))

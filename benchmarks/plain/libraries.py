@@ -1,23 +1,44 @@
 """A graph and a graph convolution in each peer library, with sparse formats and normalisation built ahead."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-import calkit
+if TYPE_CHECKING:
+    import calkit
 
 
-def dgl_graph(graph: calkit.Graph) -> Any:
+class Deferred(Module):
+    """Stands for `make(*arguments)`, which it becomes when it is unpickled in DGL's process."""
+
+    def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
+        super().__init__()
+        self.recipe = make, arguments
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.recipe
+
+
+def _dgl_graph(offsets: Tensor, indices: Tensor) -> Any:
     import dgl
 
-    adjacency, no_ids = graph.adjacency, torch.empty(0, dtype=torch.int32)
-    made = dgl.graph(
-        ("csc", (adjacency.offsets.int(), adjacency.indices.clone(), no_ids)), num_nodes=graph.num_nodes
-    )
+    no_ids = torch.empty(0, dtype=torch.int32)
+    made = dgl.graph(("csc", (offsets, indices, no_ids)), num_nodes=len(offsets) - 1)
     made.create_formats_()
     return made
+
+
+def _graph_conv(weight: Tensor, bias: Tensor) -> Module:
+    from dgl.nn import GraphConv
+
+    layer = GraphConv(*weight.shape, allow_zero_in_degree=True)
+    layer.load_state_dict({"weight": weight, "bias": bias})
+    return layer
 
 
 def torch_csr(matrix: calkit.Csr) -> Tensor:
@@ -26,14 +47,10 @@ def torch_csr(matrix: calkit.Csr) -> Tensor:
 
 class DGL:
     def __init__(self, graph: calkit.Graph) -> None:
-        self.graph = dgl_graph(graph)
+        self.graph = Deferred(_dgl_graph, graph.adjacency.offsets.int(), graph.adjacency.indices)
 
     def layer(self, weight: Tensor, bias: Tensor) -> Module:
-        from dgl.nn import GraphConv
-
-        layer = GraphConv(*weight.shape, allow_zero_in_degree=True)
-        layer.load_state_dict({"weight": weight, "bias": bias})
-        return layer
+        return Deferred(_graph_conv, weight.detach(), bias.detach())
 
     def convolve(self, layer: Module, x: Tensor) -> Tensor:
         return layer(self.graph, x)

@@ -1,14 +1,18 @@
 """GETS and CaGCN as their formulas read, with the weights of a calkit module, to compare outputs."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn import Linear, Module, ModuleList, Parameter
 from torch.nn.functional import dropout, softplus
 
-from benchmarks.inputs import Job
 from benchmarks.plain.libraries import Library
+
+if TYPE_CHECKING:
+    from benchmarks.inputs import Job
 
 
 def _affine(embedding: Tensor) -> Linear:
