@@ -13,6 +13,7 @@ COUNT_BINS = 10
 # Tenths, with the outer two split at 5%, 2%, 1% and so on, where a rare class has its probabilities.
 _LOW_EDGES = np.array([0, 1e-4, 2e-4, 5e-4, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4])
 POSITIVE_EDGES = np.concatenate([_LOW_EDGES, [0.5], (1 - _LOW_EDGES[::-1]).round(4)])
+_WHOLE_BINS = np.eye(WIDTH_BINS)
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -45,7 +46,7 @@ class Bins:
 
     @classmethod
     def equal_width(cls, probability: Floats, outcome: Flags, weights: Floats | None) -> Self:
-        return cls(probability, outcome, weights, width_bin(probability), np.eye(WIDTH_BINS))
+        return cls(probability, outcome, weights, width_bin(probability), _WHOLE_BINS)
 
     @classmethod
     def fine_at_ends(cls, probability: Floats, outcome: Flags, weights: Floats | None) -> Self:
@@ -76,7 +77,7 @@ class Bins:
         rank = np.cumsum(sizes > 0) - 1
         return cls(probability, outcome, weights, rank[degree], _shares(sizes[sizes > 0], cuts))
 
-    @cached_property
+    @property
     def total(self) -> float:
         return len(self.group) if self.weights is None else self.weights.sum()
 

@@ -190,11 +190,11 @@ def read_predictions(
     """Check the arguments of `evaluate` and keep the chosen rows."""
     checks.require_one_of(logits, probs)
     is_logits = probs is None
-    scores = logits if is_logits else probs
-    labels, weights = frames.aligned(scores, labels=labels, weights=weights)
-    (nodes,) = frames.aligned_nodes(scores, nodes=nodes)
-    if graph is not None:
-        frames.require_node_order(scores)
+    if frames.is_pandas(scores := logits if is_logits else probs):
+        labels, weights = frames.aligned(scores, labels=labels, weights=weights)
+        (nodes,) = frames.aligned_nodes(scores, nodes=nodes)
+        if graph is not None:
+            frames.require_node_order(scores)
     kind = MultiLabel if task.multilabel else MultiClass
     given, rounding = kind.convert_logits(logits) if is_logits else (task.read_probs(probs), 0.0)
     n, classes = given.shape

@@ -17,7 +17,7 @@ _DIAGNOSTICS = "the result of calkit.report.diagnostics"
 _FEW, _FEW_RARE = 20, 5
 # A class with a smaller share would be squeezed into a corner of linear axes.
 _RARE = 0.15
-_LOG_ODDS_TICKS = np.array([1e-4, 0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999, 0.9999])
+_LOG_ODDS_TICKS = np.array([0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999])
 
 Totals = dict[str, np.ndarray]
 
@@ -88,10 +88,10 @@ class _LogOdds(_Linear):
     def set_up(self, axes: Axes) -> None:
         low, high = self.limits
         ticks = _LOG_ODDS_TICKS[(low <= _LOG_ODDS_TICKS) & (high >= _LOG_ODDS_TICKS)]
-        ticks = ticks[::2] if len(ticks) > 5 else ticks if len(ticks) > 1 else np.array(self.limits)
+        ticks = ticks if len(ticks) > 1 else np.array(self.limits)
         axes.set(xscale="logit", yscale="logit")
         for axis in (axes.xaxis, axes.yaxis):
-            axis.set_ticks(ticks, [f"{100 * tick:.4g}%" for tick in ticks], fontsize=8)
+            axis.set_ticks(ticks, [f"{100 * tick:.4g}%" for tick in ticks], fontsize=7)
             axis.set_minor_locator(NullLocator())
 
 

@@ -25,15 +25,11 @@ _POSITIVE = ("ece_positive", "roc_auc", "average_precision")
 _ESSENTIAL = ("accuracy", "map", "nll", "ece", "ece_degree", "changed")
 _ESSENTIAL_WITH_POSITIVE = (*_POSITIVE, "map", "nll", "accuracy", "changed")
 _FURTHER = ("moved", "ece", "ece_degree", "fit_seconds", "brier", "auroc", "ece_smooth", "peak_memory_mb")
-# Below this, as with a rare class, NLL and Brier get one more decimal.
-_SMALL = 0.05
 
-FLOOR_LEGEND = (
-    "The floor, in brackets, is what a perfectly calibrated model would score on the same test set."
-)
 LEGEND = (
     "Mean ± standard deviation over runs; all scores but NLL and Brier in percent. ECE has 10 equal-mass "
-    f"confidence bins, degree ECE 10 degree bins. {FLOOR_LEGEND}"
+    "confidence bins, degree ECE 10 degree bins. The floor, in brackets, is what a perfectly calibrated "
+    "model would score on the same test set."
 )
 POSITIVE_LEGEND = (
     "P(positive) ECE compares the probability of the positive class with its frequency, in bins that are "
@@ -119,7 +115,8 @@ def _cell(comparison: Comparison, method: Method | None, key: str) -> Cell:
     if method is None or not method.values(key):
         return Cell()
     score, worst = MEASURES[key], comparison.ranked(key)[-1].mean(key) or 0
-    more = key in ("nll", "brier") and worst < _SMALL
+    # With a rare class these two are small.
+    more = key in ("nll", "brier") and comparison.has("ece_positive")
     return Cell(
         number(method.typical(key), key, more),
         number(method.spread(key), key, more) if score.better else "",
@@ -174,6 +171,13 @@ def stayed_at_ts(method: Method) -> str:
     return f"{method.name} stayed at temperature scaling{when}."
 
 
+def _movement(methods: Sequence[Method]) -> list[str]:
+    """How far the fits moved from temperature scaling, in words, since a narrow table lacks that column."""
+    moves = [f"{m.name} {number(m.mean('moved'), 'moved')}%" for m in methods if m.mean("moved")]
+    stayed = [stayed_at_ts(method) for method in methods if method.runs_at_ts]
+    return [f"Moved from TS: {', '.join(moves)}."] * bool(moves) + stayed
+
+
 def score_table(setting: Setting) -> Table:
     """Methods by scores, on the first test set."""
     comparison = setting.main
@@ -186,7 +190,7 @@ def score_table(setting: Setting) -> Table:
         Column(_heading(key), [_cell(comparison, method, key) for method in methods], key in essential)
         for key in shown_keys(comparison, (*essential, *_FURTHER))
     ]
-    remark = " ".join([finding(setting), *(stayed_at_ts(m) for m in methods if m.runs_at_ts)]).strip()
+    remark = " ".join([finding(setting), *_movement(methods)]).strip()
     title = f"{setting.name}, {count_of(setting.runs, 'run')}"
     return Table(title, names, columns, remark, legend_of([setting]))
 
@@ -273,5 +277,6 @@ def overview_tables(settings: Sequence[Setting]) -> list[Table]:
         if len(scored) > 1:
             rows = [setting.main for setting in scored]
             columns = _by_methods(rows, labels_by_name(rows), key)
-            tables.append(Table(_heading(key), [s.name for s in scored], columns, legend=legend_of(scored)))
+            legend = f"Each method's test score on each dataset and classifier. {legend_of(scored)}"
+            tables.append(Table(_heading(key), [s.name for s in scored], columns, legend=legend))
     return tables
