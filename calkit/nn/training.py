@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,7 +58,9 @@ class _Adam:
             adam(self.parameters, laid_out, self.means, self.squares, [], self.steps, **self.settings)
 
 
-class _Snapshot:
+class Snapshot:
+    """A copy of a module's parameters and buffers."""
+
     def __init__(self, module: Module) -> None:
         self.live = list(module.state_dict().values())
         self.kept = [tensor.clone() for tensor in self.live]
@@ -67,6 +70,32 @@ class _Snapshot:
 
     def restore(self) -> None:
         torch._foreach_copy_(self.live, self.kept)
+
+
+def passes_of(
+    module: Module,
+    objective: Callable[..., Tensor],
+    stopping: Callable[[], Tensor],
+    schedule: Schedule,
+    minibatches: Callable[[], Iterable[Any]] | None = None,
+) -> Passes:
+    parameters = trained_parameters(module)
+    optimiser = _Adam(parameters, schedule)
+
+    def train() -> None:
+        module.train()
+        for loss in [objective()] if minibatches is None else map(objective, minibatches()):
+            optimiser.step(loss)
+
+    # The portable ops pass each dropout seed to torch as a constant, so a replay would repeat one mask.
+    replay = schedule.replay and parameters[0].is_cpu and runs_natively(parameters[0])
+    return Passes(train, partial(_judged, module, stopping), replay, (module, objective, stopping))
+
+
+@torch.no_grad()
+def _judged(module: Module, stopping: Callable[[], Tensor]) -> Tensor:
+    module.eval()
+    return stopping()
 
 
 def descend(
@@ -82,43 +111,34 @@ def descend(
     Reading that value is the only wait for a GPU. With `minibatches`, an epoch has a step on
     `objective(batch)` for each of `minibatches()`.
     """
-    parameters: list[Tensor] = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    if not parameters:
+    if not (parameters := trained_parameters(module)):
         return []
-
-    def train() -> None:
-        module.train()
-        for loss in [objective()] if minibatches is None else map(objective, minibatches()):
-            optimiser.step(loss)
-
-    @torch.no_grad()
-    def judge() -> Tensor:
-        module.eval()
-        return stopping()
-
-    # The portable ops pass each dropout seed to torch as a constant, so a replay would repeat one mask.
-    passes = Passes(train, judge, schedule.replay and parameters[0].is_cpu and runs_natively(parameters[0]))
     values: list[float] = []
     # Mini-batches differ in size, so their buffers would pile up and never be reused.
     with nullcontext() if minibatches else recycling(), torch.enable_grad():
-        to_beat = math.inf if schedule.least_gain is None else judge().item() - schedule.least_gain
-        optimiser, snapshot, best, waited = _Adam(parameters, schedule), _Snapshot(module), math.inf, 0
+        gain = schedule.least_gain
+        to_beat = math.inf if gain is None else _judged(module, stopping).item() - gain
+        epochs = passes_of(module, objective, stopping, schedule, minibatches).values()
+        snapshot, best, waited = Snapshot(module), math.inf, 0
         while len(values) < schedule.max_epochs and waited != schedule.patience:
-            passes.run("train")
-            values.append(value := passes.run("judge").item())
+            values.append(value := next(epochs))
             waited += 1
             if value < best - schedule.tolerance or (schedule.ties_improve and value == best):
                 best, waited = value, 0
                 if value < to_beat:
                     snapshot.take()
-    _require_no_late_parameters(module, parameters)
+    require_no_late_parameters(module, parameters)
     if schedule.restore:
         snapshot.restore()
     module.eval()
     return values
 
 
-def _require_no_late_parameters(module: Module, trained: list[Tensor]) -> None:
+def trained_parameters(module: Module) -> list[Tensor]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+def require_no_late_parameters(module: Module, trained: list[Tensor]) -> None:
     known = set(map(id, trained))
     for name, parameter in module.named_parameters():
         if parameter.requires_grad and id(parameter) not in known:

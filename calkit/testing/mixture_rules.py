@@ -142,6 +142,8 @@ def _no_label_leak(subject: Subject) -> None:
 def _replayable(subject: Subject) -> None:
     def make() -> tuple[Part, Callable[[], Tensor]]:
         part, batch = part_of(subject, ordinary()), Batch(ordinary().context(), ROWS)
+        if subject.entry.kind == "gate":  # calling its part would read the indices, to check them
+            return part, lambda: (routing := part.raw(batch))[1].square().mean() + routing[2]
         return part, lambda: part(batch).square().mean()
 
     if is_replayable(make()[0].inner):

@@ -27,7 +27,7 @@ FIXES = {
     "inputs untouched": "Replace in-place operations (x -= m, relu_, inplace=True) by ones that make a copy.",
     "repeatable": "Use dropout and noise only if self.training, and draw from torch's global generator.",
     "replayable": "A replay repeats tensor operations and nothing else. Keep counters in buffers, "
-    "or drop replayable = True.",
+    "use torch.where for `if`, or drop replayable = True.",
     "save and load": "Keep all state in parameters and buffers, layers in a ModuleList, and what comes from "
     "the graph in graph.cached(function), not on self (as PyG's cached=True does).",
 }
