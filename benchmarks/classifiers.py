@@ -7,26 +7,26 @@ from typing import Any
 import torch
 
 from benchmarks.harness import Case, Contest, Timed, now
-from benchmarks.inputs import job, preset_for, size_of
+from benchmarks.inputs import job, size_of
 from calkit import Csr
-from calkit.classifiers import CLASSIFIERS, fit_classifier
-from calkit.classifiers.settings import settings_for
+from calkit.classifiers import fit_classifier
+from calkit.registry import default_registry
 
-# Either there is no early stop on these graphs, or these are too few epochs for one.
+CLASSIFIERS = ("gcn", "gat", "gin", "sage", "appnp", "resgcn")
 EPOCHS = {"cora": 200, "pubmed": 50, "photo": 20, "170 classes, 77 features": 10, "mostly hubs": 10}
 
 
 def training(classifier: str, name: str, epochs: int) -> Contest:
-    """calkit's time includes its set-up. The peers' sparse formats and dense features are built ahead."""
+    """calkit's time includes its set-up. The peers' features are standardised and laid out ahead."""
     from benchmarks.plain import classifiers as plain
 
-    data, dataset = job(name), preset_for(name).removeprefix("paper/")
-    settings = settings_for(classifier, dataset, "standard", "baseline", featureless=False)
-    options = {"train": data.split.train, "validation": data.split.calibration, "dataset": dataset}
+    data, spec = job(name), f"{classifier}:patience=none"
+    settings = default_registry().create("classifier", spec)
+    options = {"train": data.split.train, "validation": data.split.calibration}
 
     def fit(epochs: int) -> Any:
         classes = data.logits.shape[1]
-        return fit_classifier(classifier, data.fresh_graph(), data.labels, classes, epochs=epochs, **options)
+        return fit_classifier(spec, data.fresh_graph(), data.labels, classes, epochs=epochs, **options)
 
     start = fit(3)
     expected = start(data.graph)
@@ -39,9 +39,10 @@ def training(classifier: str, name: str, epochs: int) -> Contest:
         plain.train(model, data, settings, epochs)
         return Timed(now() - started, logits)
 
-    features = {"PyG, dense features": data.dense_features.matmul}
+    mean, scale = start.first.buffers()
+    features = {"PyG, dense features": ((data.dense_features - mean) * scale.T).matmul}
     if isinstance(data.graph.features, Csr):
-        features["PyG, sparse features"] = plain.product_with(data.graph.features)
+        features["PyG, sparse features"] = plain.product_with(data.graph.features.scaled(None, scale[:, 0]))
     peers = {label: partial(fit_plain, product) for label, product in features.items()}
     return Contest(lambda: fit(epochs) and expected, peers)
 

@@ -12,8 +12,9 @@ from torch_geometric.nn import GCNConv, global_max_pool, global_mean_pool
 
 import calkit
 from benchmarks.harness import Case, Contest
-from calkit.classifiers.pooled import BATCH, PooledGCN
+from calkit.classifiers.pooled import BATCH
 from calkit.collections import GraphSet, load_collection, minibatches, node_features
+from calkit_plugins.classifiers.pooled import PooledGCN
 
 
 class PlainPooled(torch.nn.Module):

@@ -18,6 +18,7 @@ from .calibration.prediction import Prediction as Prediction
 from .calibration.problem import Problem as Problem
 from .calibration.pyg_model import CalibratedModel as CalibratedModel
 from .calibration.pyg_model import calibrate_model as calibrate_model
+from .classifiers.classifier import Classifier as Classifier
 from .errors import CalibrationWarning as CalibrationWarning
 from .errors import InputError as InputError
 from .errors import PluginError as PluginError

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+PROTOCOLS = ("standard", "paper")
 PAPER_DATASETS = (
     *("cora", "citeseer", "pubmed", "photo", "computers", "cs", "physics"),
     *("cora-full", "ogbn-arxiv", "reddit"),

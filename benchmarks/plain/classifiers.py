@@ -1,4 +1,4 @@
-"""The standard GCN, GAT and GIN on PyG's layers, with the weights of a calkit classifier, and their loop."""
+"""The standard classifiers on PyG's layers, with the weights of a calkit classifier, and their loop."""
 
 import copy
 from collections.abc import Callable
@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module, ModuleList, ReLU, Sequential
 from torch.nn.functional import cross_entropy, dropout, elu
-from torch_geometric.nn import GATConv, GCNConv, GINConv
+from torch_geometric.nn import APPNP as PageRank
+from torch_geometric.nn import GATConv, GCNConv, GINConv, SAGEConv
 
 from benchmarks.inputs import Job
 from benchmarks.plain.libraries import CsrProduct, torch_csr
-from calkit import Csr
-from calkit.classifiers.settings import Settings
+from calkit import Classifier, Csr
 
 Product = Callable[[Tensor], Tensor]
 
@@ -29,13 +29,23 @@ def _linear(weight: Tensor, bias: Tensor) -> Linear:
     return layer
 
 
+def _trainable(*weights: Tensor) -> torch.nn.ParameterList:
+    return torch.nn.ParameterList(weight.clone() for weight in weights)
+
+
+def _convolution(bias: Tensor) -> GCNConv:
+    layer = GCNConv(1, len(bias), normalize=False)
+    layer.lin, layer.bias.data = torch.nn.Identity(), bias.clone()
+    return layer
+
+
 class Network(Module):
     """`features` multiplies the first weight. That product comes before any sum, which is the cheap order."""
 
     def __init__(self, job: Job, features: Product, ours: Any) -> None:
         super().__init__()
         self.features, self.rate = features, ours.dropout
-        self.weights = torch.nn.ParameterList(w.clone() for w in (*ours.first.parameters(), *ours.weights))
+        self.weights = _trainable(*ours.first.parameters(), *ours.weights)
         self.layers = ModuleList(self.build(job, ours))
 
     def build(self, job: Job, ours: Any) -> list[Module]:
@@ -54,10 +64,7 @@ class Network(Module):
 class GCN(Network):
     def build(self, job: Job, ours: Any) -> list[Module]:
         self.norm = copy.deepcopy(ours.norms[0]).requires_grad_()
-        layers = [GCNConv(1, len(bias), normalize=False) for bias in ours.biases]
-        for layer, bias in zip(layers, ours.biases, strict=True):
-            layer.lin, layer.bias.data = torch.nn.Identity(), bias.clone()
-        return self.summing(layers, job.graph.normalized)
+        return self.summing([_convolution(bias) for bias in ours.biases], job.graph.normalized)
 
     def forward(self) -> Tensor:
         hidden = self.norm(self.layers[0](self.features(self.weights[0]), self.edges))
@@ -97,10 +104,47 @@ class GIN(Network):
         return self.second(self.layers[1](self.drop(hidden), self.edges))
 
 
-NETWORKS = {"gcn": GCN, "gat": GAT, "gin": GIN}
+class SAGE(Network):
+    def build(self, job: Job, ours: Any) -> list[Module]:
+        self.own = _trainable(*ours.first_own.parameters(), ours.last_own)
+        self.biases, layers = _trainable(*ours.biases), [SAGEConv(1, 1) for _ in range(2)]
+        for layer in layers:
+            layer.lin_l = layer.lin_r = torch.nn.Identity()
+        return self.summing(layers, job.graph.averaging)
+
+    def forward(self) -> Tensor:
+        projected = self.features(self.weights[0]), self.features(self.own[0])
+        hidden = self.drop((self.layers[0](projected, self.edges) + self.biases[0]).relu())
+        return self.layers[1]((hidden @ self.weights[1], hidden @ self.own[1]), self.edges) + self.biases[1]
 
 
-def train(model: Module, job: Job, settings: Settings, epochs: int) -> None:
+class APPNP(Network):
+    def build(self, job: Job, ours: Any) -> list[Module]:
+        self.biases = _trainable(*ours.biases)
+        return self.summing([PageRank(ours.hops, ours.teleport, normalize=False)], job.graph.normalized)
+
+    def forward(self) -> Tensor:
+        hidden = self.drop((self.features(self.weights[0]) + self.biases[0]).relu())
+        return self.layers[0](torch.addmm(self.biases[1], hidden, self.weights[1]), self.edges)
+
+
+class ResGCN(Network):
+    def build(self, job: Job, ours: Any) -> list[Module]:
+        self.skips = _trainable(*ours.first_skip.parameters(), ours.last_skip)
+        self.norms, (self.bias,) = copy.deepcopy(ours.norms).requires_grad_(), _trainable(ours.biases[2])
+        return self.summing([_convolution(bias) for bias in ours.biases[:2]], job.graph.normalized)
+
+    def forward(self) -> Tensor:
+        sums = self.layers[0](self.features(self.weights[0]), self.edges) + self.features(self.skips[0])
+        hidden = self.drop(self.norms[0](sums).relu())
+        sums = torch.addmm(self.layers[1](hidden @ self.weights[1], self.edges), hidden, self.skips[1])
+        return torch.addmm(self.bias, self.drop(self.norms[1](sums).relu()), self.weights[2])
+
+
+NETWORKS = {"gcn": GCN, "gat": GAT, "gin": GIN, "sage": SAGE, "appnp": APPNP, "resgcn": ResGCN}
+
+
+def train(model: Module, job: Job, settings: Classifier, epochs: int) -> None:
     """Ends with the weights of the best validation accuracy."""
     optimiser = torch.optim.Adam(
         model.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True

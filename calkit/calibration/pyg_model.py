@@ -68,7 +68,7 @@ def calibrate_model(
         raise InputError("data has no val_mask. Pass calibration=, a mask or the indices of held-out nodes.")
     train = getattr(data, "train_mask", None) if train is None else train
     calibrator = default_registry().calibrator(calibrator) if isinstance(calibrator, str) else calibrator
-    args, kwargs = _arguments_from(data, model) if inputs is None else (inputs, {})
+    args, kwargs = arguments_from(data, model) if inputs is None else (inputs, {})
     output = _evaluated(model, args, kwargs)
     graph = _graph_among([*args, *kwargs.values()], len(output))
     scores = {"probs" if probs else "logits": output}
@@ -78,7 +78,7 @@ def calibrate_model(
     return CalibratedModel(model, calibrator, probs=probs)
 
 
-def _arguments_from(data: Any, model: nn.Module) -> tuple[Sequence[Any], dict[str, Any]]:
+def arguments_from(data: Any, model: nn.Module) -> tuple[Sequence[Any], dict[str, Any]]:
     """The attributes of `data` that `forward` names; failing that `data` itself, or x and the edges."""
     parameters = inspect.signature(model.forward).parameters.values()
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]

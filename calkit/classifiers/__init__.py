@@ -1,6 +1,5 @@
-"""The node classifiers whose logits are calibrated: GCN, GAT and GIN."""
+"""Trains the classifiers whose logits are calibrated. The networks themselves are plugins."""
 
-from calkit.classifiers.settings import CLASSIFIERS
-from calkit.classifiers.training import fit_classifier, train_classifier
+import lazy_loader
 
-__all__ = ["CLASSIFIERS", "fit_classifier", "train_classifier"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

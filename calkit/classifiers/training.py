@@ -1,19 +1,21 @@
 """Training a node classifier, on the loop that fits the calibrators."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
-from calkit import api
-from calkit.classifiers.loop import EpochCallback, checked_split, trained
-from calkit.classifiers.models import MODELS, Classifier, context_of
-from calkit.classifiers.settings import Settings, settings_for
+from calkit.classifiers.choice import node_classifier
+from calkit.classifiers.classifier import Classifier
+from calkit.classifiers.loop import EpochCallback, checked_split, new_model, schedule_of, trained
+from calkit.classifiers.network import Network, PyGNetwork, context_of
 from calkit.errors import InputError
 from calkit.graph import Graph
 from calkit.nn.batch import Batch
-from calkit.nn.training import Schedule
+from calkit.nn.context import Context
 from calkit.ops.replay import is_replayable
+from calkit.registry import Registry, registry_with
 from calkit.task import Task
 from calkit.utils import checks
 from calkit.utils.memory import require_memory
@@ -36,35 +38,32 @@ def fit_classifier(
     paper_config: str = "baseline",
     epochs: int | None = None,
     on_epoch: EpochCallback | None = None,
-) -> Classifier:
-    """A "gcn", "gat" or "gin" with the weights of its best validation accuracy; `module(graph)` is logits.
+    plugins: Registry | Iterable[Any] = (),
+) -> Network:
+    """The named classifier with the weights of its best validation accuracy; `module(graph)` is logits.
 
-    `dataset` selects the GETS paper's settings if it names one of its graphs. `protocol="paper"` trains the
-    released code's networks and keeps their last weights. `loss` is cross-entropy by default, `epochs` is the
-    most to run, and `on_epoch(epoch, module)` is called in eval mode. Only the two sets' labels are read.
+    `protocol="paper"` trains the released GETS code's networks, with its settings for `dataset`, and keeps
+    their last weights. `loss` is cross-entropy by default, `epochs` is the most to run, and
+    `on_epoch(epoch, module)` is called in eval mode. Only the two sets' labels are read.
     With `multilabel`, `labels` is [N, classes] of 0, 1 and -1 (missing), and the validation loss decides.
     """
     task = Task.of(multilabel)
     _require_sound(graph, classes, task)
-    settings = settings_for(name, dataset, protocol, paper_config, graph.features is None)
-    require_memory(_bytes_needed(graph, classes, settings), graph.device, f"Training a {name.upper()}")
-    loss = api.loss("nll", multilabel=multilabel) if loss is None else loss
-    standard, replay = protocol == "standard", on_epoch is None and is_replayable(loss)
-    limits = (
-        settings.epochs if epochs is None else epochs,
-        settings.patience,
-        settings.lr,
-        settings.weight_decay,
-    )
-    schedule = Schedule(*limits, ties_improve=standard, restore=standard, replay=replay)
+    registry = registry_with(plugins)
+    classifier = node_classifier(registry, name, graph, dataset, protocol, paper_config)
+    job = f"Training a {classifier.name.upper()}"
+    require_memory(_bytes_needed(graph, classes, classifier.widths), graph.device, job)
+    loss = registry.loss("nll", multilabel=multilabel) if loss is None else loss
     with seeded(seed, graph.device):
         context, n = context_of(graph), graph.num_nodes
         train, validation = (rows.to(graph.device) for rows in checked_split(train, validation, n))
         targets, held_out = (
             task.read_labels(labels, rows, n, classes).to(graph.device) for rows in (train, validation)
         )
-        model = MODELS[protocol][name](graph, classes, settings).to(graph.device)
-        context.adapt(model)
+        model = untrained(classifier, context, classes)
+        keep_best = not classifier.released
+        replay = on_epoch is None and is_replayable(model) and is_replayable(loss)
+        schedule = schedule_of(classifier, epochs, ties_improve=keep_best, restore=keep_best, replay=replay)
         training, validating = Batch.pair(context, train, validation)
         error = loss if task.multilabel else _error_rate
         return trained(
@@ -81,6 +80,13 @@ def train_classifier(name: str, graph: Graph, labels: Any, classes: int, **optio
     return fit_classifier(name, graph, labels, classes, **options)(graph)
 
 
+def untrained(classifier: Classifier, context: Context, classes: int) -> Network:
+    model = new_model(classifier, classifier.build(context.graph, classes))
+    network = (model if isinstance(model, Network) else PyGNetwork(model, classes)).to(context.graph.device)
+    context.adapt(network)
+    return network
+
+
 def _require_sound(graph: Graph, classes: int, task: Task) -> None:
     if not isinstance(graph, Graph):
         raise InputError(f"graph must be a calkit.Graph, not {type(graph).__name__}.")
@@ -90,11 +96,11 @@ def _require_sound(graph: Graph, classes: int, task: Task) -> None:
         )
 
 
-def _bytes_needed(graph: Graph, classes: int, settings: Settings) -> float:
+def _bytes_needed(graph: Graph, classes: int, widths: list[int]) -> float:
     """About: the states, a copy of dense features, the first weights with Adam's copies, and a transpose."""
     dense = graph.num_features if isinstance(graph.features, Tensor) else 0
-    states = graph.num_nodes * (3 * settings.layers * settings.hidden + 2 * classes + dense)
-    return 4.0 * (states + 5 * (graph.num_features or graph.num_nodes) * settings.hidden + graph.num_edges)
+    states = graph.num_nodes * (6 * sum(widths) + 2 * classes + dense)
+    return 4.0 * (states + 5 * (graph.num_features or graph.num_nodes) * widths[0] + graph.num_edges)
 
 
 def _error_rate(logits: Tensor, labels: Tensor) -> Tensor:

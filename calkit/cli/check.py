@@ -18,7 +18,7 @@ def check(
     ] = None,
     plugin: Plugins = None,
 ) -> None:
-    """Check the experts, gates, calibrators and losses of the given plugins, or else all."""
+    """Check what the given plugins register, or else all that is installed."""
     from calkit.registry import Registry
     from calkit.testing.checking import RULES, check
     from calkit.testing.rules import ConformanceError
@@ -47,9 +47,12 @@ def _named(registry: "Registry", specs: list[str]) -> list[tuple[str, str]]:
 
     chosen = []
     for spec in specs:
-        name, names = parse_spec(spec)[0], [entry.name for entry in registry.entries()]
+        (name, options), names = parse_spec(spec), [entry.name for entry in registry.entries()]
         if name not in names:
             hint = suggest(name, names) or " To check a file or a module, pass it with -p."
             raise InputError(registry.failures.get(name, f"Nothing is registered as {name!r}.{hint}"))
-        chosen += [(entry.kind, spec) for entry in registry.entries() if entry.name == name]
+        named = [entry for entry in registry.entries() if entry.name == name]
+        # An expert and a classifier can share a name, but not the options.
+        fitting = [entry for entry in named if options.keys() <= entry.options.keys()]
+        chosen += [(entry.kind, spec) for entry in fitting or named]
     return chosen

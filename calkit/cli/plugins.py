@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def plugins(plugin: Plugins = None, as_json: Json = False) -> None:
-    """List the experts, gates, calibrators and losses, with their options."""
+    """List the calibrators, classifiers and all other plugins, with their options."""
     from calkit.registry import Registry
     from calkit.registry.options import as_written
 

@@ -21,7 +21,10 @@ def run(
         Names, _option("--dataset", "NAME|PATH", "A named dataset or a file. Repeatable. Default: generated.")
     ] = None,
     classifiers: Annotated[
-        Names, _option("--classifier", "NAME", "gcn (default), gat or gin. Repeatable.")
+        Names,
+        _option(
+            "--classifier", "SPEC", "gcn (default), appnp, sage, resgcn, gat, gin or your own. Repeatable."
+        ),
     ] = None,
     calibrators: Annotated[
         Names,

@@ -5,9 +5,9 @@ import warnings
 from typing import Any, NamedTuple
 
 from calkit.calibration.calibrator import Calibrator
-from calkit.classifiers import CLASSIFIERS
+from calkit.classifiers.choice import graph_classifier, node_classifier
 from calkit.data import Split
-from calkit.errors import CalibrationWarning, InputError, suggest
+from calkit.errors import CalibrationWarning, InputError
 from calkit.experiment.config import UNCALIBRATED, Config
 from calkit.experiment.sources import Source
 from calkit.paper import PAPER_DATASETS
@@ -15,7 +15,7 @@ from calkit.registry import Registry
 from calkit.shifts import make_trial, parse_shift
 
 GIVEN = "given"  # stands for the classifier and the loss behind the user's own logits
-DEFAULT_RUNS = 3
+DEFAULT_CLASSIFIER, DEFAULT_RUNS = "gcn", 3
 DEFAULT_CALIBRATORS, DEFAULT_WITHOUT_GRAPH = ["ts", "cagcn", "gets"], ["ts"]
 
 
@@ -36,12 +36,8 @@ class Candidate(NamedTuple):
 
 def check_names(config: Config, registry: Registry) -> None:
     """Whatever can be checked without the data."""
-    for name in config.classifiers:
-        if name not in CLASSIFIERS:
-            choices = ", ".join(CLASSIFIERS)
-            raise InputError(
-                f"There is no classifier {name!r}.{suggest(name, CLASSIFIERS)} Choose from {choices}."
-            )
+    for spec in config.classifiers:
+        registry.create("classifier", spec)
     for spec in config.shifts:
         parse_shift(spec)
     for kind, specs in ("loss", config.losses), ("expert", config.experts), ("gate", [config.gate]):
@@ -111,7 +107,7 @@ def _candidates(
     return candidates
 
 
-def plan_trainings(config: Config, source: Source) -> list[Training]:
+def plan_trainings(config: Config, registry: Registry, source: Source) -> list[Training]:
     split = make_trial(source.data, config.shifts, config.seed, source.split(config, 0)).split
     if source.logits is not None:
         if config.classifiers or config.losses or config.shifts or config.epochs:
@@ -121,8 +117,9 @@ def plan_trainings(config: Config, source: Source) -> list[Training]:
         # More runs on the same logits and split would only feign agreement.
         fixed = _same_split_again(config, source, split)
         return [Training(GIVEN, GIVEN, run) for run in range(config.runs or (1 if fixed else DEFAULT_RUNS))]
-    _require_trainable(config, source)
-    axes = config.classifiers or ["gcn"], config.losses or ["nll"], range(config.runs or DEFAULT_RUNS)
+    classifiers = config.classifiers or [DEFAULT_CLASSIFIER]
+    _require_trainable(config, registry, source, classifiers)
+    axes = classifiers, config.losses or ["nll"], range(config.runs or DEFAULT_RUNS)
     return [Training(*job) for job in dict.fromkeys(itertools.product(*axes))]
 
 
@@ -131,15 +128,11 @@ def _same_split_again(config: Config, source: Source, first: Split) -> bool:
     return second is not None and second.calibration.equal(first.calibration)
 
 
-def _require_trainable(config: Config, source: Source) -> None:
+def _require_trainable(config: Config, registry: Registry, source: Source, specs: list[str]) -> None:
     if source.data.classes < source.task.fewest_columns:
         raise InputError(f"{source.name} has only one class; calibration needs at least two.")
-    if source.task.rows == "node":
-        return
-    from calkit.classifiers.pooled import POOLED_CLASSIFIERS
-
-    if others := [name for name in config.classifiers if name not in POOLED_CLASSIFIERS]:
-        choices = ", ".join(POOLED_CLASSIFIERS)
-        raise InputError(
-            f"{source.name} is a set of graphs, which {others[0]} cannot classify. Use {choices}."
-        )
+    for spec in specs:
+        if source.task.rows == "graph":
+            graph_classifier(registry, spec, config.protocol)
+        else:
+            node_classifier(registry, spec, source.data.graph, None, config.protocol, config.paper_config)

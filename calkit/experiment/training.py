@@ -64,6 +64,7 @@ def _fit(run: Run, training: Training, on_epoch: LearningCurves | None) -> Modul
         "protocol": config.protocol,
         "epochs": config.epochs,
         "on_epoch": on_epoch,
+        "plugins": run.registry,
     }
     if run.task.rows == "graph":
         from calkit.classifiers.pooled import fit_pooled

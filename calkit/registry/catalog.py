@@ -40,15 +40,20 @@ class Catalog:
                 self._load(str(source), partial(self._add_requested, loader), strict)
 
     def _add_installed(self, loaders: dict[str, Callable[[], Plugin]]) -> None:
-        """no:NAME leaves out the plugin of that name or, if there is none, the entries of that name."""
+        """no:NAME leaves out the plugin of that name or, if there is none, the entry of that name.
+
+        Where kinds share a name, that is the first kind's entry, and no:KIND:NAME names another's.
+        """
         unwanted = {switch.removeprefix("no:") for switch in self._switches}
         for name in [name for name in loaders if name not in unwanted]:
             self._load(name, lambda name=name: self.add(loaders[name]()), strict=False)  # type: ignore[misc]
-        known = [*loaders, *(name for _, name in self._supplied)]
+        keys = {":".join(key): key for key in self._supplied}
+        keys |= {entry.name: (entry.kind, entry.name) for entry in reversed(self.entries())}
         for name in sorted(unwanted - loaders.keys()):
-            if name not in known:
-                raise InputError(f"Nothing that is installed is called {name!r}.{suggest(name, known)}")
-            self._supplied = {key: supply for key, supply in self._supplied.items() if key[1] != name}
+            if name not in keys:
+                hint = suggest(name, [*loaders, *keys])
+                raise InputError(f"Nothing that is installed is called {name!r}.{hint}")
+            self._supplied.pop(keys[name], None)
 
     def _add_requested(self, loader: Callable[[], Plugin]) -> None:
         self.requested.append(self.add(loader()))
@@ -72,7 +77,7 @@ class Catalog:
         entries = {(entry.kind, entry.name): entry for entry in announced_by(plugin, self.manager)}
         rivals = {key: self._supplied[key][1] for key in entries if key in self._supplied}
         clashes = {
-            key: _clash(*key, rival, plugin)
+            key: _clash(*key, rival, plugin, self._switch_for(*key))
             for key, rival in rivals.items()
             if not (plugin.replaces or (again and rival.name == plugin.name and not rival.entry_point))
         }
@@ -83,6 +88,10 @@ class Catalog:
         self._supplied |= {key: (entry, plugin) for key, entry in entries.items()}
         self._contested = {key: clash for key, clash in self._contested.items() if key not in entries}
         return plugin
+
+    def _switch_for(self, kind: str, name: str) -> str:
+        first = next(each for each in KINDS if (each, name) in self._supplied)
+        return name if first == kind else f"{kind}:{name}"
 
     @property
     def plugins(self) -> list[Plugin]:
@@ -129,8 +138,8 @@ class Catalog:
                 self.requested.append(self.add(dataclasses.replace(load_plugin(source), replaces=True)))
 
 
-def _clash(kind: str, name: str, first: Plugin, second: Plugin) -> str:
-    switch = first.name if second.entry_point else name
+def _clash(kind: str, name: str, first: Plugin, second: Plugin, own_switch: str) -> str:
+    switch = first.name if second.entry_point else own_switch
     remedy = f"pass -p no:{switch} to use the second" if first.entry_point else "leave one out"
     return (
         f"The plugins {first.name} and {second.name} both register the {kind} {name!r}. "

@@ -44,6 +44,7 @@ KINDS = {
         Kind("gate", "gates", ("shapes", "count"), Module),
         Kind("calibrator", "calibrators", (), Configurable, "calkit.Calibrator"),
         Kind("loss", "losses", (), Module),
+        Kind("classifier", "classifiers", (), Configurable, "calkit.Classifier"),
     )
 }
 HOOKS = [kind.hook for kind in KINDS.values()]

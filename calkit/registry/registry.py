@@ -110,7 +110,9 @@ def default_registry() -> Registry:
     return Registry()
 
 
-def registry_with(plugins: Iterable[Any]) -> Registry:
+def registry_with(plugins: Registry | Iterable[Any]) -> Registry:
+    if isinstance(plugins, Registry):
+        return plugins
     return Registry(plugins) if plugins else default_registry()
 
 

@@ -8,7 +8,7 @@ from calkit.registry import Registry
 from calkit.registry.discovery import plugin_of
 from calkit.registry.kinds import Factory
 from calkit.registry.options import unwrapped
-from calkit.testing import calibrator_rules, loss_rules, mixture_rules
+from calkit.testing import calibrator_rules, classifier_rules, loss_rules, mixture_rules
 from calkit.testing.rules import ConformanceError, Subject, failures_of
 
 RULES = {
@@ -16,6 +16,7 @@ RULES = {
     "gate": mixture_rules.GATE_RULES,
     "calibrator": calibrator_rules.RULES,
     "loss": loss_rules.RULES,
+    "classifier": classifier_rules.RULES,
 }
 
 
@@ -37,6 +38,11 @@ def check_calibrator(calibrator: str | Factory, /, *, plugins: Iterable[Any] = (
 def check_loss(loss: str | Factory, /, *, plugins: Iterable[Any] = (), **options: Any) -> None:
     """Raises ConformanceError unless the loss, a registered SPEC or a factory, keeps every rule."""
     check(Registry(plugins), "loss", loss, **options)
+
+
+def check_classifier(classifier: str | Factory, /, *, plugins: Iterable[Any] = (), **options: Any) -> None:
+    """Raises ConformanceError unless the classifier, a registered SPEC or a factory, keeps every rule."""
+    check(Registry(plugins), "classifier", classifier, **options)
 
 
 def check(registry: Registry, kind: str, what: str | Factory, /, **options: Any) -> None:

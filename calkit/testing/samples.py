@@ -44,6 +44,9 @@ class Sample:
         }
 
 
+Check = Callable[[Subject, Sample], None]
+
+
 def ordinary(seed: int = 0) -> Sample:
     """Directed, with uneven degrees. The logits are overconfident and favour class 0, so fitting has work."""
     generator = torch.Generator().manual_seed(seed)
@@ -82,15 +85,23 @@ def _with_odd_graphs() -> dict[str, Sample]:
     return {f"a graph with {name}": replace(sample, graph=graph) for name, graph in graphs.items()}
 
 
-def add_rules_for_odd_inputs(rules: Rules, require_finite_on: Callable[[Subject, Sample], None]) -> None:
-    def check(samples: Callable[[], dict[str, Sample]], subject: Subject) -> None:
-        for case, sample in samples().items():
-            with trying(case):
-                require_finite_on(subject, sample)
+def add_rules_for_odd_inputs(rules: Rules, require_finite_on: Check) -> None:
+    rules.add("finite")(
+        partial(_check_each, require_finite_on, lambda: {"equal and extreme logits": with_extreme_logits()})
+    )
+    add_rules_for_odd_graphs(rules, require_finite_on)
 
-    rules.add("finite")(partial(check, lambda: {"equal and extreme logits": with_extreme_logits()}))
+
+def add_rules_for_odd_graphs(rules: Rules, require_finite_on: Check) -> None:
+    check = partial(_check_each, require_finite_on)
     rules.add("isolated nodes")(partial(check, _with_odd_graphs))
     rules.add("sparse features")(partial(check, lambda: {"sparse features": _with_sparse_features()}))
+
+
+def _check_each(check: Check, samples: Callable[[], dict[str, Sample]], subject: Subject) -> None:
+    for case, sample in samples().items():
+        with trying(case):
+            check(subject, sample)
 
 
 def require_untouched(used: Sample) -> None:

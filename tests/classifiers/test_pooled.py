@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import calkit
-from calkit.classifiers.pooled import PooledGCN, fit_pooled
+from calkit.classifiers.pooled import fit_pooled
 from calkit.collections import GraphSet, minibatches
+from calkit_plugins.classifiers.pooled import PooledGCN
 
 TRAIN, VALIDATION, TEST = torch.arange(120).split([70, 20, 30])
 

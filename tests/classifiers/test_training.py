@@ -5,8 +5,10 @@ import torch
 from twins import DEVICES
 
 import calkit
-from calkit.classifiers import CLASSIFIERS, fit_classifier, train_classifier
+from calkit.classifiers import fit_classifier, train_classifier
 from calkit.data import load_dataset, random_split
+
+CLASSIFIERS = ["gcn", "gat", "gin", "sage", "appnp", "resgcn"]
 
 
 def fit(toy, name="gcn", **changes):

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from calkit.classifiers import CLASSIFIERS, fit_classifier
+from calkit.classifiers import fit_classifier
 
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.parametrize("name", CLASSIFIERS),
+    pytest.mark.parametrize("name", ["gcn", "gat", "gin", "sage", "appnp", "resgcn"]),
     pytest.mark.parametrize("protocol", ["standard", "paper"]),
 ]
 

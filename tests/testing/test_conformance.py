@@ -199,7 +199,8 @@ def test_without_their_faults_those_plugins_pass():
 
 
 def test_every_rule_has_a_broken_plugin():
-    assert {case[:2] for case in BROKEN} == {(kind, rule.name) for kind in RULES for rule in RULES[kind]}
+    kinds = RULES.keys() - {"classifier", "dataset"}  # which have test files of their own
+    assert {case[:2] for case in BROKEN} == {(kind, rule.name) for kind in kinds for rule in RULES[kind]}
 
 
 @pytest.mark.parametrize(

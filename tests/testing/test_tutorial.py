@@ -24,13 +24,9 @@ def test_every_hook_has_a_section_and_an_example(hook):
 
 
 def test_the_reference_lists_each_rule_with_its_kinds():
-    listed = dict(
-        re.findall(r"^\| ([a-z ]+) \| ([a-z, ]+) \|", REFERENCE.partition("## Rules")[2], re.MULTILINE)
-    )
+    listed = re.findall(r"^\| ([a-z ]+) \| ([a-z, ]+) \|", REFERENCE.partition("## Rules")[2], re.MULTILINE)
     groups = {"all": "experts, gates, calibrators, losses", "all but losses": "experts, gates, calibrators"}
-    documented = {
-        (rule, f"calkit_{kind}") for rule, to in listed.items() for kind in groups.get(to, to).split(", ")
-    }
+    documented = {(rule, f"calkit_{kind}") for rule, to in listed for kind in groups.get(to, to).split(", ")}
     assert documented == {(rule.name, kind.hook) for kind in KINDS.values() for rule in RULES[kind.name]}
 
 

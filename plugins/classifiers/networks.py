@@ -1,56 +1,45 @@
 """The networks. Each computes its last layer at a batch's rows alone, and shares what precedes dropout."""
 
-from collections.abc import Callable
 from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn import BatchNorm1d, Identity, LayerNorm, Module, ModuleList, Parameter, ParameterList
+from torch.nn import BatchNorm1d, Identity, LayerNorm, ModuleList, ParameterList
 from torch.nn.functional import elu
 
-from calkit.classifiers.first_layer import FirstLayer
-from calkit.classifiers.settings import Settings
-from calkit.graph import Graph
+from calkit import Batch, Csr, Graph
+from calkit.classifiers import FirstLayer, Network
 from calkit.nn import GraphAttention, glorot, looped_adjacency
-from calkit.nn.batch import Batch
-from calkit.nn.context import Context
 from calkit.ops import Term, activate, linear, product_sum
-from calkit.ops.csr import Csr
+from calkit_plugins.classifiers.catalog import NodeClassifier
 
 
-def context_of(graph: Graph) -> Context:
-    """A classifier's input has no logits yet."""
-    return Context(graph, torch.empty(graph.num_nodes, 0, dtype=torch.float32, device=graph.device))
+class Layers(Network):
+    """`widths` are those of the layers' outputs."""
 
+    replayable = True
 
-class Classifier(Module):
-    """`module(graph)` gives the [N, K] logits. `widths` are those of the layers' outputs."""
-
-    def __init__(self, graph: Graph, widths: list[int], settings: Settings) -> None:
+    def __init__(self, graph: Graph, widths: list[int], settings: NodeClassifier) -> None:
         super().__init__()
         self.first = FirstLayer(graph, widths[0], settings.standardize)
         self.weights = ParameterList(glorot(m, n, fan_in=m, fan_out=n) for m, n in pairwise(widths))
         self.dropout = settings.dropout
-
-    def forward(self, graph: Graph) -> Tensor:
-        return self.logits(Batch(context_of(graph), once=True))
-
-    def logits(self, batch: Batch) -> Tensor:
-        raise NotImplementedError
 
     @property
     def rate(self) -> float:
         return self.dropout * self.training
 
 
-class GCN(Classifier):
+class GCN(Layers):
     """Graph convolutions with [batch norm], ReLU and dropout between them (Kipf and Welling 2017)."""
 
-    def __init__(self, graph: Graph, classes: int, settings: Settings) -> None:
-        widths = [settings.hidden] * (settings.layers - 1) + [classes]
+    def __init__(
+        self, graph: Graph, classes: int, settings: NodeClassifier, layers: int, batch_norm: bool
+    ) -> None:
+        widths = [settings.hidden] * (layers - 1) + [classes]
         super().__init__(graph, widths, settings)
         self.biases = ParameterList(map(torch.zeros, widths))
-        self.norms = ModuleList(BatchNorm1d(n) if settings.batch_norm else Identity() for n in widths[:-1])
+        self.norms = ModuleList(BatchNorm1d(n) if batch_norm else Identity() for n in widths[:-1])
 
     def matrix(self, graph: Graph) -> Csr:
         return graph.normalized
@@ -64,14 +53,12 @@ class GCN(Classifier):
         return states
 
 
-class GAT(Classifier):
-    """Eight attention heads, ELU and dropout, then one head for the logits (Velickovic et al. 2018)."""
+class GAT(Layers):
+    """Attention heads, ELU and dropout, then one head for the logits (Velickovic et al. 2018)."""
 
-    HEADS = 8
-
-    def __init__(self, graph: Graph, classes: int, settings: Settings) -> None:
+    def __init__(self, graph: Graph, classes: int, settings: NodeClassifier, heads: int) -> None:
         super().__init__(graph, [settings.hidden, classes], settings)
-        self.hidden = GraphAttention(self.HEADS, settings.hidden // self.HEADS, settings.dropout)
+        self.hidden = GraphAttention(heads, settings.hidden // heads, settings.dropout)
         self.last = GraphAttention(1, classes, settings.dropout)
 
     def logits(self, batch: Batch) -> Tensor:
@@ -81,13 +68,13 @@ class GAT(Classifier):
         return self.last(batch.select(matrix), states, batch.rows)
 
 
-class GIN(Classifier):
+class GIN(Layers):
     """Twice a sum over a node and its neighbours, then a two-layer perceptron (Xu et al. 2019, GIN-0).
 
     The perceptrons normalise each node's state, since a hub's sum is far larger than a leaf's.
     """
 
-    def __init__(self, graph: Graph, classes: int, settings: Settings) -> None:
+    def __init__(self, graph: Graph, classes: int, settings: NodeClassifier) -> None:
         widths = [settings.hidden] * 3 + [classes]
         super().__init__(graph, widths, settings)
         self.biases = ParameterList(map(torch.zeros, widths))
@@ -105,10 +92,10 @@ class GIN(Classifier):
         return linear(activate(self.norms[1](sums)), weights[2], biases[3])
 
 
-class SAGE(Classifier):
+class SAGE(Layers):
     """Twice a linear map of a node's state plus one of its neighbours' mean (Hamilton et al. 2017)."""
 
-    def __init__(self, graph: Graph, classes: int, settings: Settings) -> None:
+    def __init__(self, graph: Graph, classes: int, settings: NodeClassifier) -> None:
         hidden = settings.hidden
         super().__init__(graph, [hidden, classes], settings)
         self.first_own = FirstLayer(graph, hidden, settings.standardize)
@@ -128,11 +115,11 @@ class SAGE(Classifier):
         return product_sum(terms, last_bias)
 
 
-class APPNP(Classifier):
+class APPNP(Layers):
     """A two-layer perceptron, whose logits spread by personalised PageRank (Gasteiger et al. 2019)."""
 
     def __init__(
-        self, graph: Graph, classes: int, settings: Settings, hops: int = 10, teleport: float = 0.1
+        self, graph: Graph, classes: int, settings: NodeClassifier, hops: int, teleport: float
     ) -> None:
         super().__init__(graph, [settings.hidden, classes], settings)
         self.biases = ParameterList(map(torch.zeros, [settings.hidden, classes]))
@@ -146,10 +133,10 @@ class APPNP(Classifier):
         return batch.take(logits)
 
 
-class ResGCN(Classifier):
+class ResGCN(Layers):
     """Two graph convolutions with learned skips and layer norm, then a linear map (Luo et al. 2024)."""
 
-    def __init__(self, graph: Graph, classes: int, settings: Settings) -> None:
+    def __init__(self, graph: Graph, classes: int, settings: NodeClassifier) -> None:
         hidden = settings.hidden
         super().__init__(graph, [hidden, hidden, classes], settings)
         self.first_skip = FirstLayer(graph, hidden, settings.standardize)
@@ -167,42 +154,3 @@ class ResGCN(Classifier):
         terms = [Term(batch.select(matrix) @ states, weights[0]), Term(batch.take(states), self.last_skip)]
         states = activate(self.norms[1](product_sum(terms, biases[1])), dropout=self.rate)
         return linear(states, weights[1], biases[2])
-
-
-class ReleasedGAT(Classifier):
-    """The GETS code's: dropout on the features, one layer of two heads, no activation, and a linear map."""
-
-    def __init__(self, graph: Graph, classes: int, settings: Settings) -> None:
-        super().__init__(graph, [2 * settings.hidden, classes], settings)
-        self.attention = GraphAttention(2, settings.hidden, settings.dropout)
-        self.bias = Parameter(torch.zeros(classes))
-
-    def logits(self, batch: Batch) -> Tensor:
-        states = self.attention(batch.select(batch.graph.adjacency), self.first(batch, self.rate), batch.rows)
-        return linear(states, self.weights[0], self.bias)
-
-
-class ReleasedGIN(GCN):
-    """The GETS code's: a layer is one linear map of a node's state plus its neighbours' mean."""
-
-    def __init__(self, graph: Graph, classes: int, settings: Settings) -> None:
-        super().__init__(graph, classes, settings)
-        # torch's Linear starts smaller than Glorot, with which this network mostly stalls on Computers.
-        for weight in (*self.first.parameters(), *self.weights):
-            torch.nn.init.uniform_(weight, -(len(weight) ** -0.5), len(weight) ** -0.5)
-
-    def matrix(self, graph: Graph) -> Csr:
-        return graph.cached(_self_plus_mean)
-
-
-def _self_plus_mean(graph: Graph) -> Csr:
-    import scipy.sparse
-
-    identity = scipy.sparse.eye_array(graph.num_nodes, dtype="float32", format="csr")
-    return Csr.from_scipy(identity + graph.averaging.to_scipy()).to(graph.device)
-
-
-MODELS: dict[str, dict[str, Callable[[Graph, int, Settings], Classifier]]] = {
-    "standard": {"gcn": GCN, "gat": GAT, "gin": GIN, "sage": SAGE, "appnp": APPNP, "resgcn": ResGCN},
-}
-MODELS["paper"] = MODELS["standard"] | {"gat": ReleasedGAT, "gin": ReleasedGIN}

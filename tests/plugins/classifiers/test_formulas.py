@@ -7,9 +7,9 @@ from twins import DEVICES, assert_alike
 
 import calkit
 from calkit.classifiers.first_layer import FirstLayer
-from calkit.classifiers.models import MODELS, context_of
-from calkit.classifiers.settings import Settings
+from calkit.classifiers.network import context_of
 from calkit.nn.batch import Batch
+from calkit.registry import default_registry
 
 N = 40
 
@@ -55,30 +55,32 @@ def released_gin(model, edges, x):
 
 
 FORMULAS = {
-    ("standard", "gcn"): gcn,
-    ("standard", "gat"): gat,
-    ("standard", "gin"): gin,
-    ("paper", "gat"): released_gat,
-    ("paper", "gin"): released_gin,
+    "gcn:layers=3,batch_norm=true,standardize=false": gcn,
+    "gat:standardize=false": gat,
+    "gin:standardize=false": gin,
+    "gat:preset=paper/cora": released_gat,
+    "gin:preset=paper/ogbn-arxiv/gets": released_gin,
 }
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("features", ["dense", "sparse", "none"])
-@pytest.mark.parametrize(("protocol", "name"), FORMULAS)
-def test_logits_and_gradients_follow_the_formula(device, protocol, name, features):
+@pytest.mark.parametrize("spec", FORMULAS)
+def test_logits_and_gradients_follow_the_formula(device, spec, features):
     torch.manual_seed(0)
     x = {"dense": torch.randn(N, 9), "sparse": torch.randn(N, 90) * (torch.rand(N, 90) < 0.05), "none": None}[
         features
     ]
     graph = calkit.Graph(torch.randint(N, (2, 90)), N, x, self_loops=False).to(device)
-    model = MODELS[protocol][name](graph, 3, Settings(hidden=16, layers=3, batch_norm=True)).to(device).eval()
+    model = (
+        default_registry().create("classifier", spec, given={"hidden": 16}).build(graph, 3).to(device).eval()
+    )
     parameters = list(model.parameters())
     for parameter in parameters:
         parameter.data += 0.2 * torch.randn_like(parameter)
     (weight,) = model.first.parameters()
     projected = weight if x is None else x.to(device) @ weight
-    expected = FORMULAS[protocol, name](model, graph.adjacency.to_dense(), projected)
+    expected = FORMULAS[spec](model, graph.adjacency.to_dense(), projected)
     rows = torch.arange(3, N, 4, device=device)
     actual = model.logits(Batch(context_of(graph), rows))
     grads = [torch.autograd.grad(out.sin().sum(), parameters) for out in (actual, expected[rows])]

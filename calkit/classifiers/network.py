@@ -1,0 +1,62 @@
+"""What the training loop needs of a node classifier, and PyG's models in that form."""
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from calkit.calibration.pyg_model import arguments_from
+from calkit.classifiers.loop import checked_logits
+from calkit.errors import InputError
+from calkit.graph import Graph
+from calkit.nn.batch import Batch
+from calkit.nn.context import Context
+from calkit.ops.csr import Csr
+from calkit.utils.memory import require_memory
+from calkit.utils.pyg import require_pyg
+
+
+def context_of(graph: Graph) -> Context:
+    """A classifier's input has no logits yet."""
+    return Context(graph, torch.empty(graph.num_nodes, 0, dtype=torch.float32, device=graph.device))
+
+
+class Network(Module):
+    """`network(graph)` gives the [N, K] logits. A subclass adds `logits`."""
+
+    def forward(self, graph: Graph) -> Tensor:
+        return self.logits(Batch(context_of(graph), once=True))
+
+    def logits(self, batch: Batch) -> Tensor:
+        """[batch.size, K]: those of `batch.rows`."""
+        raise NotImplementedError
+
+
+class PyGNetwork(Network):
+    """`model` takes `x` and `edge_index`, or a `Data` that has them."""
+
+    def __init__(self, model: Module, classes: int) -> None:
+        super().__init__()
+        require_pyg("A classifier that is not a calkit.classifiers.Network")
+        self.model, self.classes = model, classes
+
+    def adapt(self, context: Context) -> None:
+        """Layers with -1 input channels make their weights in the first pass, which must precede training."""
+        with torch.no_grad():
+            self.eval().logits(Batch(context))
+
+    def logits(self, batch: Batch) -> Tensor:
+        from torch_geometric.data import Data
+
+        # A new Data for each pass, since a model may assign to its attributes.
+        args, kwargs = arguments_from(Data(*batch.context.cached(_pyg_inputs)), self.model)
+        return batch.take(checked_logits(self.model(*args, **kwargs), batch.graph.num_nodes, self.classes))
+
+
+def _pyg_inputs(context: Context) -> tuple[Tensor, Tensor]:
+    """As in PyG's datasets: dense features, and no self loops, which the layers that want them add."""
+    graph, features = context.graph, context.graph.features
+    if features is None:
+        raise InputError("A PyG model takes the nodes' features, but the graph has none. Use gcn.")
+    if isinstance(features, Csr):
+        require_memory(4.0 * graph.num_nodes * graph.num_features, graph.device, "Making the features dense")
+    return features.to_dense(), graph.edge_index[:, graph.edge_index[0] != graph.edge_index[1]]
