@@ -8,6 +8,7 @@ import typer
 from calkit.cli import files
 from calkit.cli.options import Backend, BackendOption, Device, Plugins
 from calkit.errors import InputError
+from calkit.utils.files import blaming
 
 if TYPE_CHECKING:
     from calkit.calibration.calibrator import Calibrator
@@ -36,12 +37,15 @@ def apply(
     out: Out = None,
     suspects: Suspects = None,
     directed: files.Directed = False,
+    quiet: files.Quiet = False,
     plugins: Plugins = None,
     device: Device = "auto",
     backend: BackendOption = Backend.auto,
 ) -> None:
     """Turn your classifier's outputs into calibrated probabilities."""
     import calkit
+    from calkit.cli.output import writers
+    from calkit.cli.output.predictions import Predictions
     from calkit.ops.backend import resolve_device
 
     files.require_scores(logits, probs)
@@ -54,30 +58,37 @@ def apply(
         "known": known,
     }
     if out is not None:
-        calkit.io.protect_inputs([out], [model, *paths.values(), *(plugins or ())])
-        calkit.io.check_output(out)
+        files.protect(out, [model, *paths.values(), *(plugins or ())])
+        writers.check_output(out)
     elif suspects is None:
         raise InputError("Pass --out FILE, --suspects N, or both.")
     calibrator = calkit.load(model, plugins=plugins or ())
-    with calkit.io.blaming(model):
+    with blaming(model):
         layout = calkit.io.Layout.from_metadata(calibrator.metadata)
         _require_suitable(calibrator, layout, edges, suspects)
     data = calkit.io.load_inputs(
         **paths, directed=directed or layout.directed, multilabel=calibrator.multilabel, fitted=layout
     ).to(resolve_device(device))
+    if out is not None:
+        writers.check_ids_fit(out, data.nodes.ids)
     with calkit.use_backend(backend.value):
         result = calibrator.predict(
             data.graph, data.logits, probs=data.probs, train=data.train, known=data.known
         )
-    predictions = calkit.io.Predictions.of(result, data)
+    predictions = Predictions.of(result, data)
     if out is not None:
-        calkit.io.write_predictions(out, predictions)
+        writers.write_predictions(out, predictions)
+    files.tell(
+        data,
+        quiet,
+        f"Calibration changed {result.changed.sum():,} of {result.changed.numel():,} predictions.",
+    )
     if suspects is not None:
-        typer.echo(calkit.io.as_text(predictions.suspects(suspects)), nl=False)
+        typer.echo(writers.as_text(predictions.suspects(suspects)), nl=False)
 
 
 def _require_suitable(
-    calibrator: "Calibrator", layout: "Layout", edges: Path | None, suspects: int | None
+    calibrator: "Calibrator", layout: "Layout", edges: str | None, suspects: int | None
 ) -> None:
     if edges is None and (
         calibrator.needs_graph or (layout.has_edges and "graph" in calibrator.fitted.reads)

@@ -4,6 +4,7 @@ import json
 
 from calkit.cli import files
 from calkit.cli.options import Json
+from calkit.utils.files import blaming
 
 
 def evaluate(
@@ -16,6 +17,7 @@ def evaluate(
     classes: files.Classes = None,
     directed: files.Directed = False,
     multilabel: files.Multilabel = False,
+    quiet: files.Quiet = False,
     as_json: Json = False,
 ) -> None:
     """Score logits or probabilities against the true labels."""
@@ -35,7 +37,7 @@ def evaluate(
         class_names=files.class_list(classes),
     )
     if nodes is None:
-        with calkit.io.blaming(labels):
+        with blaming(labels):
             data.require_labels(torch.arange(len(data.nodes)), " Choose the nodes to score with --nodes.")
     scores = calkit.evaluate(
         data.labels,
@@ -45,6 +47,7 @@ def evaluate(
         graph=data.graph,
         multilabel=multilabel,
     )
+    files.tell(data, quiet)
     if as_json:
         print(json.dumps(scores, indent=2))
     else:

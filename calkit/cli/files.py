@@ -1,26 +1,38 @@
 """The options by which `fit`, `apply` and `evaluate` name their files."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from calkit.errors import InputError
+from calkit.utils.files import protect_inputs
+
+if TYPE_CHECKING:
+    from calkit.io import Inputs
+
+NAMING_COLUMNS = (
+    "To name columns, write FILE::COLUMN,COLUMN,KEY=VALUE, as in nodes.csv::mature,id=new_id or "
+    "nodes.csv::logit_*. The keys are id, skip, unknown (a label), value (of a split), header and sheet."
+)
 
 
 def _file(text: str) -> Any:
     return typer.Option(metavar="FILE", help=text, show_default=False)
 
 
-Logits = Annotated[Path | None, _file("The classifier's logits: a row per node, a column per class.")]
-Probs = Annotated[Path | None, _file("Probabilities, in place of --logits.")]
-Labels = Annotated[Path, _file("The true classes, as numbers or names; -1 or empty where unknown.")]
-Known = Annotated[Path | None, _file("The labels that are known, for calibrators that read them.")]
-Edges = Annotated[Path | None, _file("An edge list, an edge_index or an adjacency matrix.")]
-Features = Annotated[Path | None, _file("A row of numbers per node.")]
-Calibration = Annotated[Path, _file("The nodes to fit on, held out from training: ids or a mask.")]
-Train = Annotated[Path | None, _file("The nodes that the classifier was trained on: ids or a mask.")]
-Scored = Annotated[Path | None, _file("The nodes to score: ids or a mask. All by default.")]
+Logits = Annotated[str | None, _file("The classifier's logits: a row per node, a column per class.")]
+Probs = Annotated[str | None, _file("Probabilities, in place of --logits.")]
+Labels = Annotated[str, _file("The true classes, as numbers or names; -1, -100 or empty where unknown.")]
+Known = Annotated[str | None, _file("The labels that are known, for calibrators that read them.")]
+Edges = Annotated[str | None, _file("An edge list, an edge_index or an adjacency matrix.")]
+Features = Annotated[str | None, _file("A row of numbers per node.")]
+Calibration = Annotated[str, _file("The nodes to fit on, held out from training: ids or a mask.")]
+Train = Annotated[str | None, _file("The nodes that the classifier was trained on: ids or a mask.")]
+Scored = Annotated[str | None, _file("The nodes to score: ids or a mask. All by default.")]
+Weights = Annotated[str | None, _file("Sample weights: a number per node, not negative.")]
+Groups = Annotated[str | None, _file("A name per node, such as its region. Each group is scored too.")]
 Directed = Annotated[bool, typer.Option("--directed", help="Do not add the reverse of each edge.")]
 Multilabel = Annotated[
     bool, typer.Option("--multilabel", help="Each column is a yes-or-no label of its own.")
@@ -29,12 +41,25 @@ Classes = Annotated[
     str | None,
     typer.Option(metavar="A,B,...", help="The classes of the columns, if the file does not name them."),
 ]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Do not say what was read from each file.")]
 
 
 def class_list(classes: str | None) -> list[str] | None:
     return None if classes is None else [name.strip() for name in classes.split(",")]
 
 
-def require_scores(logits: Path | None, probs: Path | None) -> None:
+def protect(out: Path, inputs: Iterable[str | Path | None]) -> None:
+    from calkit.io import FileSpec
+
+    protect_inputs([out], [path for file in inputs if file for path in FileSpec.parse(file).files()])
+
+
+def tell(data: "Inputs", quiet: bool, *more: str) -> None:
+    """Say what was read. Commands do so once they have succeeded, so that a refusal stays one message."""
+    for line in () if quiet else (*data.summary, *more):
+        typer.echo(line, err=True)
+
+
+def require_scores(logits: str | None, probs: str | None) -> None:
     if (logits is None) == (probs is None):
         raise InputError("Pass exactly one of --logits and --probs.")

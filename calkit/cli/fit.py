@@ -31,6 +31,7 @@ def fit(
     directed: files.Directed = False,
     multilabel: files.Multilabel = False,
     embed_labels: EmbedLabels = False,
+    quiet: files.Quiet = False,
     plugins: Plugins = None,
     device: Device = "auto",
     backend: BackendOption = Backend.auto,
@@ -50,7 +51,7 @@ def fit(
         "edges": edges,
         "features": features,
     }
-    calkit.io.protect_inputs([out], [*paths.values(), *(plugins or ())])
+    files.protect(out, [*paths.values(), *(plugins or ())])
     model = calkit.calibrator(spec, plugins=plugins or ())
     if multilabel:
         model.require_task(Task.of(multilabel))
@@ -71,4 +72,5 @@ def fit(
         )
     model.metadata.update(data.layout.as_metadata())
     model.save(out, embed_labels=embed_labels)
+    files.tell(data, quiet)
     print(f"Fitted {model.name} for {data.classes} classes, and wrote {out}.")

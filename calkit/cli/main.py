@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from calkit.cli.files import NAMING_COLUMNS
 from calkit.errors import InputError
 from calkit.utils.pyg import hide_pyg_warnings
 
@@ -64,7 +65,8 @@ def _with_torch(command: Callable[..., None]) -> Callable[..., None]:
 
 
 for _name in ("run", "fit", "apply", "evaluate", "plugins", "check", "doctor"):
-    app.command()(_with_torch(getattr(importlib.import_module(f"calkit.cli.{_name}"), _name)))
+    epilog = NAMING_COLUMNS if _name in ("run", "fit", "apply", "evaluate") else None
+    app.command(epilog=epilog)(_with_torch(getattr(importlib.import_module(f"calkit.cli.{_name}"), _name)))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from calkit.cli.files import Quiet
 from calkit.cli.options import Backend, Plugins
 
 FILES = ("edges", "features", "labels", "logits", "probs", "train", "calibration", "test")
@@ -60,9 +61,11 @@ def run(
     features: Annotated[Text, _option("--features", "FILE", "Your nodes' features.")] = None,
     labels: Annotated[Text, _option("--labels", "FILE", "Your nodes' labels.")] = None,
     logits: Annotated[
-        Text, _option("--logits", "FILE", "Your classifier's logits; then none is trained.")
+        Names, _option("--logits", "FILE", "Your classifier's logits; then none is trained. Repeatable.")
     ] = None,
-    probs: Annotated[Text, _option("--probs", "FILE", "Probabilities, in place of logits.")] = None,
+    probs: Annotated[
+        Names, _option("--probs", "FILE", "Probabilities, in place of logits. Repeatable.")
+    ] = None,
     train: Annotated[Text, _option("--train", "FILE", "The classifier's training nodes.")] = None,
     calibration: Annotated[Text, _option("--calibration", "FILE", "The nodes to fit calibrators on.")] = None,
     test: Annotated[Text, _option("--test", "FILE", "The nodes to score.")] = None,
@@ -73,6 +76,7 @@ def run(
         bool | None, typer.Option("--multilabel", help="Labels are columns of 0 and 1.")
     ] = None,
     directed: Annotated[bool | None, typer.Option("--directed", help="Keep edges one-way.")] = None,
+    quiet: Quiet = False,
     device: Annotated[Text, _option("--device", "D", "auto (default), cpu, cuda or cuda:N.")] = None,
     backend: Annotated[Backend | None, typer.Option(help="Compiled kernels (native) or plain torch.")] = None,
     config: Annotated[
@@ -93,7 +97,7 @@ def run(
     from calkit.report import print_table, write_report
 
     try:
-        results = run_experiment(_settings(flags), out, jobs=jobs, scheduler=scheduler, progress=True)
+        results = run_experiment(_settings(flags), out, jobs=jobs, scheduler=scheduler, progress=not quiet)
     except KeyboardInterrupt:
         print(f"Stopped. Finished cells are kept in {out}: run the same command to resume.", file=sys.stderr)
         raise typer.Exit(130) from None
@@ -107,9 +111,11 @@ def _settings(flags: dict[str, Any]) -> Any:
     """The config file's settings, overridden by the flags."""
     import msgspec
 
-    from calkit.experiment.config import Config, make_config, read_config
+    from calkit.experiment.config import SCORES, Config, make_config, read_config
 
     settings = msgspec.to_builtins(read_config(flags["config"]) if "config" in flags else Config())
+    if flags.keys() & SCORES:
+        settings["files"] = {role: file for role, file in settings["files"].items() if role not in SCORES}
     settings["files"] |= {role: flags[role] for role in FILES if role in flags}
     if "classes" in flags:
         flags["classes"] = [name.strip() for name in flags["classes"].split(",")]

@@ -10,8 +10,8 @@ from calkit.collections.celeba import ATTRIBUTES, LANDMARKS_68, find_published
 from calkit.collections.graphset import GraphSet
 from calkit.collections.tu import INDICATOR, tu_indicators
 from calkit.errors import InputError
-from calkit.io.paths import blaming
 from calkit.paper import PAPER_DATASETS
+from calkit.utils.files import blaming
 
 TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
 DIGITS = {"digits": False, "digits-fine": True}

@@ -24,6 +24,7 @@ class Dataset:
     classes: int
     generated: bool = False
     masks: dict[str, Tensor] = field(default_factory=dict)
+    paper_name: str | None = None  # which of the GETS paper's graphs it is, if any
     # What a set of graphs has, and a single graph lacks.
     sizes: ClassVar[None] = None
     other_resolution: ClassVar[None] = None

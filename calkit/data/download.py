@@ -14,8 +14,8 @@ import numpy as np
 import scipy.sparse
 
 from calkit.data.cache import cache_dir
+from calkit.data.npz import MASKS, StoredGraph, read_npz, write_npz
 from calkit.errors import InputError
-from calkit.io.npz import MASKS, StoredGraph, read_npz, write_npz
 from calkit.utils.files import writing
 from calkit.utils.pyg import require_pyg
 

@@ -11,10 +11,10 @@ import torch
 from calkit.data.dataset import Dataset
 from calkit.data.download import download
 from calkit.data.generate import GENERATED, generate_dataset
+from calkit.data.npz import StoredGraph, read_npz
 from calkit.errors import InputError, suggest
 from calkit.graph import Graph
-from calkit.io.npz import StoredGraph, read_npz
-from calkit.paper import PAPER_DATASETS
+from calkit.paper import PAPER_DATASETS, PAPER_SIZES
 
 PROTOCOLS = ("standard", "paper")
 ROW_NORMALISED = ("cora", "citeseer", "pubmed")
@@ -33,25 +33,27 @@ def load_dataset(name_or_path: str | Path, protocol: str = "standard", directed:
     if path is None and name in GENERATED:
         return generate_dataset(**GENERATED[name], name=name, cache=name != "generated")
     stored = read_npz(path or download(name))
-    if protocol == "paper" and name in PAPER_LARGEST_COMPONENT:
+    paper_name = name if name in PAPER_DATASETS and not _is_path(name_or_path) else _recognised(stored)
+    if protocol == "paper" and paper_name in PAPER_LARGEST_COMPONENT:
         stored = _largest_component(stored)
     features = stored.features
-    if name in ROW_NORMALISED and features is not None:
+    if paper_name in ROW_NORMALISED and features is not None:
         features = _row_normalised(features)
-    self_loops = not (protocol == "paper" and name in PAPER_WITHOUT_LOOPS)
+    self_loops = not (protocol == "paper" and paper_name in PAPER_WITHOUT_LOOPS)
     incoming = _incoming(stored.adjacency, directed, self_loops)
     graph = Graph.from_csr(incoming.indptr, incoming.indices, features=features, self_loops=self_loops)
     masks = {part: torch.from_numpy(mask) for part, mask in stored.masks.items()}
-    return Dataset(name, graph, torch.from_numpy(stored.labels), int(stored.labels.max()) + 1, masks=masks)
+    labels = torch.from_numpy(stored.labels)
+    return Dataset(name, graph, labels, int(labels.max()) + 1, masks=masks, paper_name=paper_name)
 
 
 def locate_dataset(name_or_path: str | Path) -> tuple[str, Path | None]:
     """The dataset's name and its file, or None for one that is generated or downloaded. Reads nothing."""
     text, path = str(name_or_path), Path(name_or_path).expanduser()
-    if path.suffix.lower() == ".npz" or len(path.parts) > 1:
+    if _is_path(text):
         if not path.is_file():
             raise InputError(f"The dataset file {text} does not exist, or is not a file.")
-        return _canonical(path.stem), path
+        return path.stem, path
     name, folder = _canonical(text), os.environ.get("CALKIT_DATA")
     local = (
         {_canonical(file.stem): file for file in Path(folder).expanduser().glob("*.npz")} if folder else {}
@@ -74,6 +76,17 @@ def _incoming(adjacency: scipy.sparse.csr_array, directed: bool, self_loops: boo
         incoming = incoming + scipy.sparse.eye_array(incoming.shape[0], dtype=bool, format="csr")
     incoming.sum_duplicates()
     return incoming
+
+
+def _recognised(stored: StoredGraph) -> str | None:
+    """Which of the paper's graphs a file holds. Its name says nothing, since users' files may have any."""
+    sizes = None if stored.features is None else (*stored.features.shape, stored.labels.max() + 1)
+    return next((name for name, published in PAPER_SIZES.items() if published == sizes), None)
+
+
+def _is_path(name_or_path: str | Path) -> bool:
+    path = Path(name_or_path).expanduser()
+    return path.suffix.lower() == ".npz" or len(path.parts) > 1
 
 
 def _canonical(name: str) -> str:

@@ -13,24 +13,30 @@ from calkit.errors import InputError, suggest
 from calkit.registry.options import as_written
 
 UNCALIBRATED, NO_SHIFT = "uncalibrated", "none"  # in results, for no calibrator and for no shift
+SCORES = ("logits", "probs")
 DEFAULT_DATASET = "generated"
 MAX_RUNS, MAX_SPECS = 10_000, 10_000
 
 
 class Files(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """Paths of the user's own data, in any format that `calkit fit` reads."""
+    """Paths of the user's own data, in any format that `calkit fit` reads. Several scores are compared."""
 
     edges: str | None = None
     features: str | None = None
     labels: str | None = None
-    logits: str | None = None
-    probs: str | None = None
+    logits: str | list[str] | None = None
+    probs: str | list[str] | None = None
     train: str | None = None
     calibration: str | None = None
     test: str | None = None
 
     def given(self) -> dict[str, Any]:
         return msgspec.to_builtins(self)
+
+    def each(self) -> list[tuple[str, str]]:
+        """Every file, after its role."""
+        lists = {role: [files] if isinstance(files, str) else files for role, files in self.given().items()}
+        return [(role, file) for role, files in lists.items() for file in files]
 
 
 class Config(msgspec.Struct, kw_only=True):
@@ -110,12 +116,17 @@ def read_config(path: str | os.PathLike[str]) -> Config:
     folder = Path(path).parent
     config.datasets = [_beside(folder, name) for name in config.datasets]
     config.plugins = [_beside(folder, name) for name in config.plugins]
-    config.files = Files(**{role: _located(folder, file) for role, file in config.files.given().items()})
+    for role, files in config.files.given().items():
+        located = (
+            [_located(folder, file) for file in files] if isinstance(files, list) else _located(folder, files)
+        )
+        setattr(config.files, role, located)
     return config
 
 
 def _located(folder: Path, file: str) -> str:
-    return str((folder / Path(os.path.expandvars(file)).expanduser()).absolute())
+    path, mark, columns = file.partition("::")
+    return str((folder / Path(os.path.expandvars(path)).expanduser()).absolute()) + mark + columns
 
 
 def _beside(folder: Path, name: str) -> str:

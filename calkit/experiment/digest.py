@@ -28,7 +28,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Csr):
         return _plain([value.shape, value.offsets, value.indices, value.values])
     if dataclasses.is_dataclass(value):
-        return [_plain(getattr(value, field.name)) for field in dataclasses.fields(value)]
+        return [_plain(getattr(value, field.name)) for field in dataclasses.fields(value) if field.compare]
     if isinstance(value, dict):
         return [(key, _plain(value[key])) for key in sorted(value)]
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import platform
+import sys
 import tempfile
 import warnings
 from contextlib import nullcontext
@@ -21,8 +22,9 @@ from calkit.experiment.sources import load_sources
 from calkit.experiment.store import Store, write_json
 from calkit.experiment.sweep import Sweep
 from calkit.experiment.workers import open_workers
-from calkit.io import protect_inputs
+from calkit.io import FileSpec
 from calkit.ops.backend import backend_name, resolve_device, use_backend
+from calkit.utils.files import protect_inputs
 
 OUTPUTS = ("results.json", "summary.csv", "runs.csv", "summary.md", "summary.tex", "report.html")
 
@@ -50,6 +52,8 @@ def run_experiment(
         store = Store(Path(folder, "cells"), registry.is_current)
         sweeps = _plan(config, registry, store, backend)
         _prepare_folder(store.folder, config)
+        for line in (line for sweep in sweeps for line in sweep.executor.source.summary if progress):
+            print(line, file=sys.stderr)
         results = _perform(sweeps, jobs, scheduler, progress)
         results |= {"settings": msgspec.to_builtins(config), "versions": _versions()}
         results["plugins"] = registry.described
@@ -78,9 +82,8 @@ def _plan(config: Config, registry: TracingRegistry, store: Store, backend: str)
 
 
 def _prepare_folder(cells: Path, config: Config) -> None:
-    protect_inputs(
-        [cells.parent / name for name in OUTPUTS], [*config.datasets, *config.files.given().values()]
-    )
+    files = [path for _, file in config.files.each() for path in FileSpec.parse(file).files()]
+    protect_inputs([cells.parent / name for name in OUTPUTS], [*config.datasets, *files])
     try:
         cells.mkdir(parents=True, exist_ok=True)
     except OSError as error:

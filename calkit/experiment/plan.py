@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 
 from calkit.calibration.calibrator import Calibrator
 from calkit.classifiers.choice import graph_classifier, node_classifier
-from calkit.data import Split
+from calkit.data import Dataset, Split
 from calkit.errors import CalibrationWarning, InputError
 from calkit.experiment.config import UNCALIBRATED, Config
-from calkit.experiment.sources import Source
-from calkit.paper import PAPER_DATASETS
+from calkit.experiment.sources import GIVEN, Source
 from calkit.registry import Registry
 from calkit.shifts import make_trial, parse_shift
 
-GIVEN = "given"  # stands for the classifier and the loss behind the user's own logits
 DEFAULT_CLASSIFIER, DEFAULT_RUNS = "gcn", 3
 DEFAULT_CALIBRATORS, DEFAULT_WITHOUT_GRAPH = ["ts", "cagcn", "gets"], ["ts"]
 
@@ -82,8 +80,8 @@ def plan_candidates(config: Config, registry: Registry, source: Source) -> list[
 def _preset(config: Config, source: Source) -> str | None:
     if config.protocol != "paper" or source.task.name != "node":
         return None
-    if source.data.name in PAPER_DATASETS:
-        return f"paper/{source.data.name}"
+    if isinstance(source.data, Dataset) and source.data.paper_name:
+        return f"paper/{source.data.paper_name}"
     message = f"The GETS paper has no settings for {source.name}, so the calibrators use Cora's."
     warnings.warn(message, CalibrationWarning, stacklevel=1)
     return "paper/cora"
@@ -109,14 +107,15 @@ def _candidates(
 
 def plan_trainings(config: Config, registry: Registry, source: Source) -> list[Training]:
     split = make_trial(source.data, config.shifts, config.seed, source.split(config, 0)).split
-    if source.logits is not None:
+    if source.logits:
         if config.classifiers or config.losses or config.shifts or config.epochs:
             raise InputError(
                 "--classifier, --loss, --epochs and --shift need calkit to train: leave the logits out."
             )
         # More runs on the same logits and split would only feign agreement.
         fixed = _same_split_again(config, source, split)
-        return [Training(GIVEN, GIVEN, run) for run in range(config.runs or (1 if fixed else DEFAULT_RUNS))]
+        runs = range(config.runs or (1 if fixed else DEFAULT_RUNS))
+        return [Training(name, GIVEN, run) for name in source.logits for run in runs]
     classifiers = config.classifiers or [DEFAULT_CLASSIFIER]
     _require_trainable(config, registry, source, classifiers)
     axes = classifiers, config.losses or ["nll"], range(config.runs or DEFAULT_RUNS)

@@ -2,8 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -11,23 +10,25 @@ from calkit import collections
 from calkit.data import Dataset, Split, load_dataset, locate_dataset, paper_split
 from calkit.data.splits import complete_split, published_split
 from calkit.errors import CalibrationWarning, InputError
-from calkit.experiment.config import DEFAULT_DATASET, Config
+from calkit.experiment.config import DEFAULT_DATASET, SCORES, Config
+from calkit.io import FileSpec, Inputs, load_inputs
 from calkit.task import Task
 
 if TYPE_CHECKING:
-    from calkit.io import Inputs
-
     Data = Dataset | collections.GraphSet
+
+GIVEN = "given"  # stands for the classifier and the loss behind the user's own logits
 
 
 @dataclass
 class Source:
-    """A dataset, with the logits and the parts of the split that the user brought."""
+    """A dataset, with the parts of the split that the user brought, and their logits by classifier."""
 
     name: str
     data: "Data"
-    logits: Tensor | None = None
+    logits: dict[str, Tensor] = field(default_factory=dict)
     parts: dict[str, Tensor] = field(default_factory=dict)
+    summary: list[str] = field(default_factory=list, compare=False)  # what was read from each file
 
     @property
     def task(self) -> Task:
@@ -36,7 +37,7 @@ class Source:
     def split(self, config: Config, run: int) -> Split | None:
         """The run's split, or None where it is left to chance and to the shifts."""
         if self.parts:
-            return complete_split(self.data.labels, self.parts, config.seed + run, self.logits is None)
+            return complete_split(self.data.labels, self.parts, config.seed + run, not self.logits)
         if config.split == "published":
             partition, masks = getattr(self.data, "partition", None), getattr(self.data, "masks", {})
             return partition or published_split(self.data.labels, masks, run)
@@ -69,30 +70,52 @@ def _load(name: str, config: Config) -> "Data":
 
 
 def _own_source(config: Config) -> Source:
-    from calkit.io import load_inputs
-
     _require_enough_files(config)
-    multilabel = config.multilabel
-    inputs = load_inputs(
-        **config.files.given(), directed=config.directed, multilabel=multilabel, class_names=config.classes
-    )
+    scores: list[tuple[str, Any]] = [(role, file) for role, file in config.files.each() if role in SCORES]
+    others: dict[str, Any] = {role: file for role, file in config.files.each() if role not in SCORES}
+    options: dict[str, Any] = {"directed": config.directed, "multilabel": config.multilabel}
+    inputs = load_inputs(**dict(scores[:1]), **others, **options, class_names=config.classes)
     parts = {part: nodes for part in Split._fields if (nodes := getattr(inputs, part)) is not None}
-    logits = None
-    if inputs.logits is not None or inputs.probs is not None:
-        logits = Task.of(multilabel).read_scores(inputs.logits, inputs.probs)
-        if not (parts.keys() >= {"calibration", "test"} or "train" in parts or config.split == "published"):
-            warnings.warn(
-                "Without --train, nodes that your classifier was trained on may be drawn for calibration "
-                "and test, which makes the scores look better than they are.",
-                CalibrationWarning,
-                stacklevel=1,
-            )
+    avoids_training = (
+        parts.keys() >= {"calibration", "test"} or "train" in parts or config.split == "published"
+    )
+    if scores and not avoids_training:
+        warnings.warn(
+            "Without --train, nodes that your classifier was trained on may be drawn for calibration "
+            "and test, which makes the scores look better than they are.",
+            CalibrationWarning,
+            stacklevel=1,
+        )
     if inputs.labels is None:
         data = _dataset_of(inputs, config)
     else:
-        name = Path(config.files.edges or config.files.labels or "").stem
+        name = FileSpec.parse(others.get("edges") or others["labels"]).path.stem
         data = Dataset(name, inputs.graph, inputs.labels, inputs.classes)  # type: ignore[arg-type]
-    return Source(data.name, data, logits, parts)
+    tables = [inputs, *(_scores_like(inputs, role, file, options) for role, file in scores[1:])]
+    logits = {
+        name: data.task.read_scores(table.logits, table.probs)
+        for name, table in zip(_classifier_names([file for _, file in scores]), tables, strict=False)
+    }
+    return Source(data.name, data, logits, parts, [line for table in tables for line in table.summary])
+
+
+def _scores_like(first: Inputs, role: str, file: str, options: dict[str, Any]) -> Inputs:
+    """Another classifier's scores, for the same nodes and classes."""
+    later = load_inputs(**{role: file}, **options, fitted=first.layout)  # type: ignore[arg-type]
+    if not later.nodes.ids.equals(first.nodes.ids):
+        raise InputError(f"To be compared, {later.nodes} must be the same as {first.nodes}.")
+    return later
+
+
+def _classifier_names(files: list[str]) -> list[str]:
+    """Each file's name=, or else what tells them apart: their stems, their columns or all their text."""
+    specs = [FileSpec.parse(file) for file in files]
+    stems, columns = [spec.path.stem for spec in specs], [",".join(spec.use) for spec in specs]
+    for defaults in ([GIVEN] if len(files) == 1 else stems, columns, files):
+        names = [spec.name or default for spec, default in zip(specs, defaults, strict=True)]
+        if all(names) and len(set(names)) == len(names):
+            return names
+    raise InputError("Two files of scores have the same name. Give each its own with FILE::name=NAME.")
 
 
 def _require_enough_files(config: Config) -> None:
@@ -112,7 +135,7 @@ def _require_enough_files(config: Config) -> None:
         raise InputError("Pass either --split published or a split of your own.")
 
 
-def _dataset_of(inputs: "Inputs", config: Config) -> "Data":
+def _dataset_of(inputs: Inputs, config: Config) -> "Data":
     """The named dataset that the user's logits belong to."""
     data = _load(config.datasets[0], config)
     same_sizes = len(inputs.nodes) == len(data.labels) and inputs.classes == data.classes

@@ -10,9 +10,10 @@ from calkit.errors import InputError
 from calkit.experiment.config import NO_SHIFT, UNCALIBRATED
 from calkit.experiment.digest import code_digest, digest
 from calkit.experiment.executor import Executor, Job, Workers
-from calkit.experiment.plan import GIVEN, Candidate, Training
+from calkit.experiment.plan import Candidate, Training
 from calkit.experiment.progress import Steps
 from calkit.experiment.run import Logits
+from calkit.experiment.sources import GIVEN
 from calkit.experiment.store import Record, Store
 
 # Beside the data and the job's own names, these settings decide what a job computes.
@@ -32,7 +33,7 @@ class Sweep:
 
     @property
     def size(self) -> int:
-        return len(self.trainings) * (len(self.candidates) + (self.executor.source.logits is None))
+        return len(self.trainings) * (len(self.candidates) + (not self.executor.source.logits))
 
     @cached_property
     def _key(self) -> str:
@@ -40,7 +41,7 @@ class Sweep:
         return digest(self.executor.source, settings, self.backend, code_digest(), str(torch.__version__))
 
     def perform(self, workers: Workers, steps: Steps) -> None:
-        if self.executor.source.logits is None:
+        if not self.executor.source.logits:
             self._finish(self._training_jobs(), workers, steps)
         self._finish(self._cell_jobs(steps), workers, steps)
 
@@ -59,7 +60,7 @@ class Sweep:
             )
 
     def _logits(self, training: Training) -> Logits:
-        given = self.executor.source.logits
+        given = self.executor.source.logits.get(training.classifier)
         logits = self.store.logits(digest(self._key, training)) if given is None else {NO_SHIFT: given}
         if logits is None:
             raise InputError(f"A file in {self.store.folder} was removed during the run. Run it again.")
@@ -90,7 +91,7 @@ class Sweep:
             steps.finish(self._describe(*name) + " failed" * (outcome.record is None))
 
     def _describe(self, training: Training, spec: str | None) -> str:
-        model = "" if training.classifier == GIVEN else f", {training.classifier}, {training.loss}"
+        model = "".join(f", {name}" for name in (training.classifier, training.loss) if name != GIVEN)
         return f"{self.executor.source.name}{model}, run {training.run}: {spec or 'training'}"
 
     def results(self) -> dict[str, list[Record]]:

@@ -70,5 +70,9 @@ def _fit(run: Run, training: Training, on_epoch: LearningCurves | None) -> Modul
         from calkit.classifiers.pooled import fit_pooled
 
         return fit_pooled(training.classifier, data, **options)
-    options |= {"dataset": data.name, "paper_config": config.paper_config, "multilabel": run.task.multilabel}
+    options |= {
+        "dataset": data.paper_name,
+        "paper_config": config.paper_config,
+        "multilabel": run.task.multilabel,
+    }
     return fit_classifier(training.classifier, data.graph, run.known, data.classes, **options)

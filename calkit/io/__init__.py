@@ -1,4 +1,4 @@
-"""Users' files: reading them into aligned tensors, and writing results with their ids."""
+"""Users' files, read and joined into tensors with a row per node."""
 
 import lazy_loader
 

@@ -1,9 +1,4 @@
 from .inputs import Inputs as Inputs
-from .layout import Layout as Layout
+from .inputs import Layout as Layout
 from .load import load_inputs as load_inputs
-from .paths import blaming as blaming
-from .paths import protect_inputs as protect_inputs
-from .predictions import Predictions as Predictions
-from .writers import as_text as as_text
-from .writers import check_output as check_output
-from .writers import write_predictions as write_predictions
+from .spec import FileSpec as FileSpec

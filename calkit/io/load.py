@@ -1,200 +1,213 @@
 """All the files of one job, joined by id into tensors with one row per node."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor
 
-from calkit.errors import InputError
+from calkit.errors import InputError, listing
 from calkit.graph import Graph
-from calkit.io.align import align_labels, align_rows, nodes_of_edges, nodes_of_rows
-from calkit.io.arrow import Cells, distinct, to_arrow
-from calkit.io.edges import read_edges
-from calkit.io.inputs import Inputs
-from calkit.io.labels import Labels, read_label_matrix, read_labels, require_column_order
-from calkit.io.layout import Layout
-from calkit.io.matrices import Matrix, is_numbering, place_names, read_matrix
-from calkit.io.node_sets import read_node_set
-from calkit.io.nodes import Nodes
-from calkit.io.paths import File, blaming
+from calkit.io import names
+from calkit.io.formats import read_file
+from calkit.io.formats.cells import distinct, to_arrow
+from calkit.io.formats.table import Array, Table
+from calkit.io.inputs import Inputs, Layout
+from calkit.io.join import Nodes
+from calkit.io.roles.columns import Rows, as_table, rows_of, value_column
+from calkit.io.roles.edges import as_edges
+from calkit.io.roles.labels import UNKNOWN, Labels, as_flags
+from calkit.io.roles.matrices import as_fitted, as_matrix, in_order
+from calkit.io.roles.node_sets import as_node_set
+from calkit.io.roles.samples import as_groups, as_weights
+from calkit.io.spec import FileSpec
 from calkit.task import Task
 from calkit.utils import checks
+from calkit.utils.files import File, blaming
 
 
 def load_inputs(
     *,
     logits: File | None = None,
     probs: File | None = None,
+    features: File | None = None,
     labels: File | None = None,
     known: File | None = None,
     edges: File | None = None,
-    features: File | None = None,
     calibration: File | None = None,
     train: File | None = None,
     test: File | None = None,
+    weights: File | None = None,
+    groups: File | None = None,
     directed: bool = False,
     multilabel: bool = False,
     class_names: Sequence[str] | None = None,
     fitted: Layout | None = None,
 ) -> Inputs:
-    """Read and join the given files.
+    """Read and join the given files, each a path or `FILE::COLUMN,KEY=VALUE`.
 
-    The nodes are the rows of the logits or probabilities; failing those, of the features; failing those,
-    whatever has a label or an edge. `class_names` names the columns of scores, and `fitted` is an earlier
-    job's `Inputs.layout`, to which the columns are matched.
+    `class_names` names the columns of scores. `fitted` is an earlier job's `Inputs.layout`, to which the
+    columns are matched.
     """
-    fitted = fitted or Layout()
-    job = _Job(multilabel, list(fitted.class_names or class_names or ()), fitted)
-    if logits is not None and probs is not None:
+    specs = {role: FileSpec.parse(file) for role, file in locals().items() if role in _STEPS and file}
+    if {"logits", "probs"} <= specs.keys():
         raise InputError("Pass only one of --logits and --probs.")
-    if logits is not None:
-        job.result.logits = job.read_scores(logits, "logits")
-    if probs is not None:
-        job.result.probs = job.read_scores(probs, "probs")
-    attributes = None if features is None else job.read_features(features)
-    label_files = {role: file for role, file in (("labels", labels), ("known", known)) if file is not None}
-    sources = {role: job.read_labels(file, role) for role, file in label_files.items()}
-    if edges is not None:
-        job.result.graph = job.read_graph(edges, attributes, directed)
-    elif attributes is not None:
-        job.result.graph = Graph(torch.empty(2, 0, dtype=torch.long), len(job.nodes), attributes)
-    for role, file in label_files.items():
-        setattr(job.result, role, job.place_labels(file, sources[role]))
-    for role, chosen in (("calibration", calibration), ("train", train), ("test", test)):
-        setattr(job.result, role, None if chosen is None else job.read_node_set(chosen, role))
+    fitted = fitted or Layout()
+    classes = list(fitted.class_names or class_names or ())
+    if len(set(classes)) < len(classes) or "" in classes:
+        raise InputError("--classes must list each class once, with commas between them.")
+    job = _Job(
+        specs, Task.of(multilabel), fitted, Inputs(class_names=classes, layout=Layout(directed=directed))
+    )
+    for role, step in _STEPS.items():
+        if role in specs:
+            with blaming(specs[role].path, (pa.ArrowException,)):
+                job.result.summary.append(f"Read {role} from {specs[role].path}: {step(job, role)}.")
     return job.finish()
 
 
+@dataclass
 class _Job:
-    """What is known so far, while one file after another is read."""
+    """What is known so far. Each step reads the file of one role, and says what it found."""
 
-    def __init__(self, multilabel: bool, class_names: list[str], fitted: Layout) -> None:
-        if len(set(class_names)) < len(class_names) or "" in class_names:
-            raise InputError("--classes must list each class once, with commas between them.")
-        self.multilabel, self.fitted = multilabel, fitted
-        self.result = Inputs(class_names=class_names)
-        self.layout = self.result.layout
-        self.classes = 0  # how many the scores have, if there are any
-        self.lone_column: list[str] | None = None  # its name, if one column stands for two classes
-        self.nodes_are_final = False
+    specs: dict[str, FileSpec]
+    task: Task
+    fitted: Layout
+    result: Inputs
+    width: int = 0  # how many classes the scores have
+    header: Sequence[str] = ()  # of the scores
+    attributes: Any = None
 
-    @property
-    def nodes(self) -> Nodes:
+    def read(self, role: str) -> Table | Array:
+        file, ids = self.specs[role], self.result.nodes.given_ids
+        file.id = file.id or next((s.id for s in self.specs.values() if s.id and s.path == file.path), None)
+        words = [] if ids is None or not pa.types.is_string(ids.type) else [ids]
+        if role in ("labels", "known") and not self.task.multilabel:
+            words += [to_arrow(classes)] if (classes := self.result.class_names or self.header) else []
+        return read_file(file, role, pa.chunked_array(words) if words else None)
+
+    def taken(self, role: str) -> list[str]:
+        """The columns that other options name in the same file; for features, the labels' in any file."""
+        own = self.specs[role]
+        others = [spec for spec in self.specs.values() if spec.path == own.path]
+        others += [self.specs["labels"]] if role == "features" and "labels" in self.specs else []
+        return [name for spec in others for name in spec.use if name not in ("*", *own.use)]
+
+    def nodes_for(self, rows: Rows, role: str) -> Nodes:
+        """The first file that is read says which nodes there are."""
+        if not len(self.result.nodes):
+            self.result.nodes = Nodes.of_rows(str(self.specs[role].path), rows)
         return self.result.nodes
 
-    def _rows(self, file: File, matrix: Matrix) -> tuple[Tensor, np.ndarray]:
-        if not self.nodes_are_final:
-            self.result.nodes, self.nodes_are_final = nodes_of_rows(str(file), matrix), True
-        return align_rows(matrix, self.nodes)
+    def scores(self, role: str) -> str:
+        rows, listed = as_matrix(self.read(role), role, self.taken(role)), self.result.class_names
+        self.width = max(rows.values.shape[1], self.task.fewest_columns)
+        checks.require_within(self.width, checks.MAX_CLASSES, "classes")
+        if listed and len(listed) != self.width:
+            source = "the calibrator or the first file has" if self.fitted.class_names else "--classes lists"
+            raise InputError(f"it has {self.width} classes, but {source} {len(listed)}.")
+        rows = in_order(rows, [self.fitted.score_columns, listed], strict=bool(self.fitted.score_columns))
+        self.header = rows.columns or []
+        if len(self.header) == self.width:
+            self.result.layout.score_columns = names.undecorated(self.header)
+        values, self.result.row_order = self.nodes_for(rows, role).arrange(rows)
+        setattr(self.result, role, values)
+        return f"{rows.summary}; {self.width} {self.task.columns}"
 
-    def read_scores(self, file: File, role: str) -> Tensor:
-        with blaming(file):
-            matrix, listed = read_matrix(file, role), self.result.class_names
-            self.classes = matrix.values.shape[1]
-            checks.require_within(self.classes, checks.MAX_CLASSES, "classes")
-            if self.classes == 1 and not self.multilabel:
-                self.classes, self.lone_column = 2, matrix.columns
-                matrix = replace(matrix, columns=None)
-            if listed and len(listed) != self.classes:
-                whose = "the calibrator was fitted on" if self.fitted.class_names else "--classes lists"
-                raise InputError(f"it has {self.classes} classes, but {whose} {len(listed)}.")
-            wanted = self.fitted.score_columns
-            if not wanted and listed and None not in place_names(listed, matrix.columns or ()):
-                wanted = listed
-            matrix = matrix.in_order(wanted, "the calibrator was fitted on")
-            self.layout.score_columns = matrix.columns
-            scores, self.result.row_order = self._rows(file, matrix)
-            return scores
+    def features(self, role: str) -> str:
+        fitted = self.fitted.feature_columns or []
+        content = as_fitted(self.read(role), fitted)
+        rows = as_matrix(content, role, self.taken(role), self.result.nodes.given_ids)
+        rows = in_order(rows, [fitted], strict=True)
+        self.result.layout.feature_columns = rows.columns
+        self.attributes = self.nodes_for(rows, role).arrange(rows)[0]
+        return rows.summary
 
-    def read_features(self, file: File) -> Tensor:
-        with blaming(file):
-            matrix = read_matrix(file, "features", self.nodes.given_ids)
-            matrix = matrix.in_order(self.fitted.feature_columns, "the calibrator was fitted on")
-            self.layout.feature_columns = matrix.columns
-            return self._rows(file, matrix)[0]
+    def labels(self, role: str) -> str:
+        rows = self._several_labels(role) if self.task.multilabel else self._one_label(role)
+        labels = self.nodes_for(rows, role).spread(rows, UNKNOWN)
+        setattr(self.result, role, torch.from_numpy(labels))
+        unlabelled = (labels == UNKNOWN).reshape(len(labels), -1).all(1).sum()
+        classes = f"{self.task.columns} {listing(self.result.class_names)}"
+        return f"{rows.summary}; {classes}; {unlabelled:,} nodes unlabelled"
 
-    def read_labels(self, file: File, role: str) -> Labels | Matrix:
-        columns = self.result.class_names or self.layout.score_columns
-        with blaming(file):
-            ids = self.nodes.given_ids
-            source: Labels | Matrix
-            if self.multilabel:
-                source = read_label_matrix(file, ids, columns)
-            else:
-                source = read_labels(file, role, _words(ids, columns))
-            if not len(self.nodes):
-                if source.ids is None and any(row < len(source) for row in source.blank_rows):
-                    raise InputError(
-                        "it has blank rows and no ids. Remove them, or write -1 for a missing label."
-                    )
-                self.result.nodes = nodes_of_rows(str(file), source)
-            return source
+    def _several_labels(self, role: str) -> Rows:
+        result, rows = self.result, as_matrix(self.read(role), role, self.taken(role))
+        rows = in_order(rows, [result.class_names or result.layout.score_columns], strict=True)
+        width = rows.values.shape[1]
+        if width != (self.width or width):
+            raise InputError(f"it has {width} columns of labels, but the scores have {self.width}.")
+        named = result.layout.score_columns or names.undecorated(rows.columns or []) or range(width)
+        result.class_names = result.class_names or list(map(str, named))
+        return replace(rows, values=as_flags(rows.values, self.specs[role].unknown))
 
-    def read_graph(self, file: File, features: Tensor | None, directed: bool) -> Graph:
-        with blaming(file):
-            ends = read_edges(file, self.nodes.given_ids)
-            checks.require_within(len(ends[0]), checks.MAX_EDGES, "edges")
-            if self.nodes_are_final:
-                edge_index = np.stack([self.nodes.find(end) for end in ends], dtype=np.int32)
-            else:
-                ids, places = distinct(*ends)
-                self.result.nodes = nodes_of_edges(str(file), ids, self.nodes or None)
-                edge_index = self.nodes.find(ids).astype(np.int32)[places].reshape(2, -1)
-        self.layout.has_edges, self.layout.directed = True, directed
-        return Graph(edge_index, len(self.nodes), features, undirected=not directed)
+    def _one_label(self, role: str) -> Rows:
+        result, table = self.result, as_table(self.read(role))
+        column = value_column(table, role)
+        labels = Labels.of(column, self.specs[role].unknown)
+        rows = rows_of(table, column, labels.codes)
+        header = self.header if len(self.header) == self.width else ()
+        result.class_names = result.class_names or labels.classes(header, self.width)
+        if not result.class_names:  # the labels are names, but the scores' columns have none
+            scores = self.task.read_scores(result.logits, result.probs).numpy()
+            result.class_names = labels.classes_by_scores(scores[result.nodes.join(rows)])
+        if not self.fitted.class_names:
+            labels.require_clear_minus_one(result.class_names)
+        return replace(rows, values=labels.numbered(result.class_names))
 
-    def place_labels(self, file: File, source: Labels | Matrix) -> Tensor:
-        with blaming(file):
-            if isinstance(source, Labels):
-                self.result.class_names = self.result.class_names or self._name_classes(source)
-                return align_labels(source.numbered(self.result.class_names), source, self.nodes)
-            width = source.values.shape[1]
-            if width != (self.classes or width):
-                raise InputError(f"it has {width} columns of labels, but the scores have {self.classes}.")
-            named = self.layout.score_columns or source.columns or range(width)
-            self.result.class_names = self.result.class_names or list(map(str, named))
-            return align_labels(source.values, source, self.nodes)
+    def edges(self, role: str) -> str:
+        result, (ends, summary) = self.result, as_edges(self.read(role))
+        checks.require_within(len(ends[0]), checks.MAX_EDGES, "edges")
+        if self.width or self.attributes is not None:
+            edge_index = np.stack([result.nodes.find(end) for end in ends], dtype=np.int32)
+        else:
+            ids, places = distinct(*ends)
+            result.grow(result.nodes.with_ends(str(self.specs[role].path), ids))
+            edge_index = result.nodes.find(ids).astype(np.int32)[places].reshape(2, -1)
+        result.layout.has_edges = True
+        result.graph = Graph(
+            edge_index, len(result.nodes), self.attributes, undirected=not result.layout.directed
+        )
+        return summary
 
-    def _name_classes(self, labels: Labels) -> list[str]:
-        if not self.classes:
-            checks.require_within(len(labels.words) - 1, checks.MAX_CLASSES, "classes")
-            return labels.own_classes()
-        if names := labels.classes_of(self.layout.score_columns, self.classes):
-            return names
-        scores = Task().read_scores(self.result.logits, self.result.probs).numpy()
-        names = labels.own_classes()
-        require_column_order(names, align_labels(labels.numbered(names), labels, self.nodes).numpy(), scores)
-        return names
+    def node_set(self, role: str) -> str:
+        rows = as_node_set(as_table(self.read(role)), role)
+        chosen = torch.from_numpy(np.sort(self.result.nodes.join(rows)[rows.values]).astype(np.int64))
+        if not len(chosen):
+            raise InputError("it selects no nodes.")
+        self.result.require_labels(chosen)
+        setattr(self.result, role, chosen)
+        return f"{rows.summary}; {len(chosen):,} nodes chosen"
 
-    def read_node_set(self, file: File, role: str) -> Tensor:
-        with blaming(file):
-            chosen = torch.from_numpy(read_node_set(file, role, self.nodes))
-            self.result.require_labels(chosen)
-            return chosen
+    def weights(self, role: str) -> str:
+        rows = as_weights(as_table(self.read(role)))
+        self.result.weights = torch.from_numpy(self.nodes_for(rows, role).spread(rows, np.nan))
+        return rows.summary
+
+    def groups(self, role: str) -> str:
+        rows = as_groups(as_table(self.read(role)))
+        self.result.groups = self.nodes_for(rows, role).spread(rows, "")
+        return f"{rows.summary}; groups {listing(sorted(set(rows.values) - {''}))}"
 
     def finish(self) -> Inputs:
-        result = self.result
+        result, layout = self.result, self.result.layout
         checks.require_disjoint(calibration=result.calibration, train=result.train, test=result.test)
-        if not result.class_names:
-            result.class_names = list(map(str, self.layout.score_columns or range(self.classes)))
-        _refuse_first_class(self.lone_column, result.class_names)
-        self.layout.class_names = result.class_names
+        if result.graph is None and self.attributes is not None:
+            result.graph = Graph(torch.empty(2, 0, dtype=torch.long), len(result.nodes), self.attributes)
+        classes = result.class_names or list(map(str, layout.score_columns or range(self.width)))
+        result.class_names = layout.class_names = classes
+        lone = names.undecorated(self.header) if len(self.header) < self.width else []
+        if lone and not names.is_numbering(lone) and names.places(lone, classes) == [0]:
+            raise InputError(
+                f"A single column stands for the second class, {classes[1]!r}, but it is called {lone[0]!r}. "
+                "Add the other column, or fit with --classes in the other order."
+            )
         return result
 
 
-def _refuse_first_class(lone_column: list[str] | None, classes: list[str]) -> None:
-    if lone_column and not is_numbering(lone_column) and place_names(lone_column, classes) == [0]:
-        raise InputError(
-            f"The only column of scores is called {lone_column[0]!r}, but a single column stands for the "
-            f"second class, {classes[1]!r}. Add that column, or fit with --classes in the other order."
-        )
-
-
-def _words(ids: Cells | None, classes: Sequence[str] | None) -> Cells | None:
-    """The text that a file of labels may hold."""
-    parts = [] if ids is None or not pa.types.is_string(ids.type) else [ids]
-    parts += [to_arrow(classes)] if classes else []
-    return pa.chunked_array(parts) if parts else None
+# In this order, so that the nodes are the rows of the scores, else of the features, else all that are named.
+_STEPS = {"logits": _Job.scores, "probs": _Job.scores, "features": _Job.features}
+_STEPS |= {"labels": _Job.labels, "known": _Job.labels, "edges": _Job.edges}
+_STEPS |= dict.fromkeys(names.SPLITS, _Job.node_set) | {"weights": _Job.weights, "groups": _Job.groups}

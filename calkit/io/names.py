@@ -2,49 +2,64 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 
-# Names are compared after `squash`, and earlier ones win.
-ID = ("id", "nodeid", "node", "ids", "nodeids", "nodes", "nid", "vertex", "graphid", "item", "key", "name")
-INDEX = ("", "unnamed0", "indexlevel0", "index", "idx")
-LABEL = ("label", "labels", "y", "class", "target", "targets", "category", "ytrue", "truelabel")
-PREDICTION = ("prediction", "predicted", "pred", "ypred")
-SOURCE = ("source", "src", "from", "sourceid", "fromnodeid", "node1", "id1")
-TARGET = ("target", "dst", "to", "dest", "destination", "targetid", "tonodeid", "node2", "id2")
-WEIGHT = ("weight", "weights", "time", "timestamp")
-SPLIT = ("split", "set", "subset", "partition")
+# Patterns for `is_called`.
+ID = "ids?|nodes?|nodeids?|nid|vertex|graphid"
+WEAK_ID = "item|key|name"  # these often stand beside the real ids
+LABEL = "labels?|ytrue|truelabel|y|class|targets?|category"
+SOURCE = "(source|src)(id)?|startid|from(nodeid)?|node1|id1"
+TARGET = "(target|dst)(id)?|endid|to(nodeid)?|node2|id2|dest|destination"
+SPLIT = "split|set|subset|partition"
+PREDICTION = "(classifier)?prediction|predicted|y?pred"
+# The words for each set, best first: cal beside val is a set of its own.
 SPLITS = {
-    "train": ("train", "training"),
-    "calibration": ("calibration", "calib", "cal", "validation", "valid", "val"),
-    "test": ("test", "testing"),
+    "train": ["train(ing)?"],
+    "calibration": ["cal(ib|ibration)?", "val(id|idation)?"],
+    "test": ["test(ing)?"],
 }
-ARRAYS = {
-    "logits": ("logits", "z"),
-    "probs": ("probs", "probabilities", "p"),
-    "features": ("features", "x", "attr", "attrmatrix"),
-    "edges": ("edgeindex", "edges", "adj", "adjacency"),
-    "labels": LABEL,
-    "known": ("known", *LABEL),
-} | {
-    role: tuple(word + ending for word in words for ending in ("", "mask", "masks", "idx", "index", "ids"))
-    for role, words in SPLITS.items()
+SETS = {role: [f"(is)?{w}(masks?|idx|index|ids)?" for w in words] for role, words in SPLITS.items()}
+ANY_SPLIT, ANY_SET = ("|".join(w for words in each.values() for w in words) for each in (SPLITS, SETS))
+# What may stand beside ids, scores or features. Only the second kind cannot be the name of a value.
+BESIDE = f"{LABEL}|{SPLIT}|{PREDICTION}|{ANY_SET}"
+NO_VALUE = f"labels?|ytrue|truelabel|split|{PREDICTION}|({ANY_SPLIT})mask"
+# By role, best first.
+USUAL = SETS | {
+    "logits": ["logits", "z"],
+    "probs": ["probs", "probabilities|p"],
+    "features": ["features", "x|attr|attrmatrix"],
+    "edges": ["edgeindex", "edges|adj|adjacency"],
+    "labels": ["labels?", LABEL],
+    "known": ["known", "labels?", LABEL],
+    "weights": ["(sample)?weights?"],
+    "groups": ["groups?"],
 }
-SET_COLUMNS = {role: (*ARRAYS[role], *("is" + word for word in words)) for role, words in SPLITS.items()}
-ANY_SET_COLUMN = tuple(name for spellings in SET_COLUMNS.values() for name in spellings)
-ROLES = frozenset(
-    (*ID, *INDEX[1:], *LABEL, *SOURCE, *TARGET, *SPLIT, *ARRAYS["logits"][:1], "logit", "mask", "smiles")
+_HEADER = f"{WEAK_ID}|{LABEL}|{SOURCE}|{TARGET}|{SPLIT}|known|weights?|groups?|index|logits?|mask|smiles"
+_NEO4J_TYPE = r".*:(ID|START_ID|END_ID|LABEL)(\(.*\))?$|:(int|long|float|double|boolean|string)$"
+_DECORATION = (
+    r"(?i)^(logits?|probs?|proba|probability|score|class|col|column|output|[pzxv])([ _.:-]|(?=\d+$))"
+    r"|[ _.](logit|prob|probability|score)$"
 )
 
-_DECORATION = re.compile(
-    r"^(logits?|probs?|proba|probability|score|class|col|column|output|[pzxv])([ _.:-]|(?=\d+$))"
-    r"|[ _.](logit|prob|probability|score)$",
-    re.IGNORECASE,
-)
+
+def is_called(name: str, pattern: str) -> bool:
+    """Letter case, punctuation and Neo4j's types do not count: Node_ID is nodeid, and a:ID(B) is id."""
+    return bool(re.fullmatch(pattern, re.sub(r"[\W_]+", "", re.sub(_NEO4J_TYPE, r"\1", name).casefold())))
 
 
-def squash(name: str) -> str:
-    """`name` without its letter case, spaces and punctuation: Node_ID is nodeid."""
-    return re.sub(r"[\W_]+", "", name.casefold())
+def best_called(present: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    """The names that fit the first pattern that any fits."""
+    return next(filter(None, ([name for name in present if is_called(name, p)] for p in patterns)), [])
+
+
+def names_ids(name: str) -> bool:
+    return is_called(name, ID) or bool(re.search(r"(?i:[ _.]id)$|[a-z]I[dD]$", name))
+
+
+def is_usual(name: str) -> bool:
+    """Whether it is a usual name for a column of ids, labels or edge ends."""
+    return is_called(name, _HEADER) or names_ids(name)
 
 
 def fold(name: str) -> str:
@@ -52,23 +67,20 @@ def fold(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()
 
 
-def names_ids(name: str) -> bool:
-    return squash(name) in ID or bool(re.search(r"(?i:[ _.]id)$|[a-z]I[dD]$", name))
-
-
-def names_role(name: str) -> bool:
-    """Whether it is a usual name for a column of ids, labels or edge ends."""
-    return squash(name) in ROLES or names_ids(name)
-
-
 def undecorated(columns: Sequence[str]) -> list[str]:
     """The classes that score columns stand for: logit_cat and logit_dog are cat and dog."""
-    if all(_DECORATION.search(name) for name in columns):
-        return [_DECORATION.sub("", name, count=1) for name in columns]
+    if all(re.search(_DECORATION, name) for name in columns):
+        return [re.sub(_DECORATION, "", name, count=1) for name in columns]
     return list(columns)
 
 
-def listing(names: Sequence[object], most: int = 8) -> str:
-    """The first few names, for a message."""
-    shown = ", ".join(repr(str(name)[:60]) for name in names[:most])
-    return shown + (f" and {len(names) - most} more" if len(names) > most else "")
+def places(wanted: Sequence[str], present: Sequence[str]) -> list[int]:
+    """Where each wanted name stands, or -1. Letter case counts only where nothing else differs."""
+    folded = Counter(map(fold, present))
+    alike = {fold(name): place for place, name in enumerate(present) if folded[fold(name)] == 1}
+    exact = {name: place for place, name in enumerate(present)}
+    return [exact.get(name, alike.get(fold(name), -1)) for name in wanted]
+
+
+def is_numbering(columns: Sequence[str]) -> bool:
+    return any(undecorated(columns) == [str(i + first) for i in range(len(columns))] for first in (0, 1))

@@ -1,20 +1,21 @@
-"""Writing a file so that it appears whole or not at all, and so that a failure is one message."""
+"""Outputs that appear whole and replace no input, and failures that are one message with the file's name."""
 
 import errno
 import os
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from calkit.errors import InputError
 
+File = str | os.PathLike[str]
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
-def writing(path: str | os.PathLike[str]) -> Iterator[None]:
+def writing(path: File) -> Iterator[None]:
     """Turn the system's refusal into an `InputError` that names `path`."""
     try:
         yield
@@ -23,7 +24,7 @@ def writing(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
+def atomic_path(path: File) -> Iterator[Path]:
     """Yield a path with the same suffix to write to; it replaces `path` only if the block succeeds."""
     target = Path(path).resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}{''.join(target.suffixes[-2:])}")
@@ -72,3 +73,24 @@ def _require_room(file: Path) -> None:
         size = stream.tell()
         stream.write(b"\0")
         stream.truncate(size)
+
+
+def protect_inputs(outputs: Iterable[File], inputs: Iterable[File]) -> None:
+    """Refuse an output that is one of the inputs, under any name or link."""
+    sources = [path for path in inputs if os.access(path, os.F_OK)]
+    for output in map(Path, outputs):
+        if os.access(output, os.F_OK) and any(output.samefile(source) for source in sources):
+            raise InputError(f"The output {output} is also an input. Choose another --out.")
+
+
+@contextmanager
+def blaming(path: File, damage: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Put the file's name in front of whatever goes wrong while it is read, and of a library's `damage`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or error}.") from error
+    except damage as error:
+        raise InputError(f"{path}: it is damaged, or is no table of numbers and text: {error}") from error

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.torch
 import torch
 
 import calkit
@@ -46,7 +47,7 @@ def files(toy, tmp_path, monkeypatch):
 def run(cli):
     def succeed(*arguments):
         result = cli(*arguments)
-        assert (result.status, result.err) == (0, "")
+        assert result.status == 0 and "Warning" not in result.err, result.err
         return result.out
 
     return succeed
@@ -90,9 +91,75 @@ def test_suspects_are_the_least_confident_answers(toy, run):
         fitted(toy, "evidence").predict(toy.graph, toy.logits.double()).confidence.topk(20, largest=False)
     )
     assert table.id.tolist() == IDS[lowest.indices].tolist()
-    np.testing.assert_allclose(table.confidence, lowest.values, atol=1e-4)
-    assert (table.prediction != table.alternative).all()
+    np.testing.assert_allclose(table.classifier_confidence, lowest.values, atol=1e-4)
+    assert (table.classifier_prediction != table.alternative).all()
     assert (toy.logits.argmax(1) != toy.labels)[lowest.indices].float().mean() > 0.8
+
+
+def written(path):
+    """The probabilities in an output, and its other columns with classes as numbers."""
+    if path.suffix == ".npz":
+        return dict(np.load(path))
+    if path.suffix in (".pt", ".safetensors"):
+        return torch.load(path) if path.suffix == ".pt" else safetensors.torch.load_file(path)
+    table = (
+        pd.read_parquet(path) if path.suffix == ".parquet" else pd.read_csv(path, sep=None, engine="python")
+    )
+    named = table.filter(like="prediction").map(lambda name: CLASSES.index(name.lstrip("'")))
+    return {**table, **named, "probs": table[[f"p_{name}" for name in CLASSES]]}
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".parquet", ".npz", ".pt", ".safetensors"])
+def test_columns_that_go_together_refer_to_the_same_class(toy, cli, run, suffix):
+    run(*FIT, *GRAPH, "-c", "evidence:rerank=true", "--out", "model.safetensors")
+    done = cli(*APPLY, *GRAPH, "--known", "known.csv", "--out", f"out{suffix}", "--suspects", 300)
+    out = {name: np.asarray(values) for name, values in written(Path(f"out{suffix}")).items()}
+    rows, own = np.arange(300), pd.read_csv("logits.csv", index_col="id").to_numpy().argmax(1)
+    assert (out["prediction"] == out["probs"].argmax(1)).all() and (out["classifier_prediction"] == own).all()
+    assert (out["confidence"] == out["probs"][rows, out["prediction"]]).all()
+    np.testing.assert_allclose(out["classifier_confidence"], out["probs"][rows, own], atol=1e-6)
+    changed = (out["prediction"] != own).sum()
+    assert changed > 10 and f"changed {changed} of 300 predictions" in done.err
+    suspects = pd.read_csv(io.StringIO(done.out), index_col="id").loc[pd.read_csv("logits.csv").id]
+    for name in ("confidence", "classifier_confidence"):
+        np.testing.assert_allclose(suspects[name], out[name], rtol=1e-12)
+    assert (suspects.prediction != suspects.classifier_prediction).sum() == changed
+
+
+def test_each_file_is_reported_in_a_line_unless_quiet(cli):
+    fit = [*FIT[:3], "--labels", "known.csv", *FIT[5:], *GRAPH[:2], "-c", "ts", "--out", "model.safetensors"]
+    logits, labels, edges, split = cli(*fit).err.splitlines()
+    assert re.search("logits.csv: 300 rows; ids in 'id'; used 'zebra', 'ant'.*; 4 classes", logits)
+    assert re.search("known.csv: 160 rows.* used 'label'; classes 'zebra'.*; 140 nodes unlabelled", labels)
+    assert "edges.csv" in edges and "100 nodes chosen" in split
+    for command in (fit, [*APPLY, "--out", "out.csv"], ["evaluate", *FIT[1:5]]):
+        assert "logits.csv" in cli(*command).err and cli(*command, "--quiet").err == ""
+
+
+def test_one_wide_table_serves_every_option(cli, run):
+    logits, features, labels, split = (
+        pd.read_csv(f"{name}.csv", index_col="id") for name in ("logits", "features", "labels", "split")
+    )
+    parts = [logits.add_prefix("logit_"), features, labels.add_prefix("my "), split.add_prefix("my ")]
+    pd.concat(parts, axis=1).to_parquet("wide.parquet")
+    scores = ["--logits", "wide.parquet::logit_*", "--features", "wide.parquet", "--edges", "edges.csv"]
+    others = ["--labels", "wide.parquet::my label", "--calibration", "wide.parquet::my split"]
+    for fit, apply, out in (
+        ([*FIT, *GRAPH[:4]], [*APPLY[2:], *GRAPH[:4]], "a"),
+        (["fit", *scores, *others], scores, "b"),
+    ):
+        run(*fit, "-c", "gets:max_epochs=3", "--out", "model.safetensors")
+        run(*APPLY[:2], *apply, "--out", f"{out}.npz")
+    torch.testing.assert_close(load_inputs(probs="a.npz").probs, load_inputs(probs="b.npz").probs)
+    assert "also an input" in cli(*APPLY[:2], *scores, "--out", "wide.parquet").err
+
+
+def test_ids_that_safetensors_cannot_hold_are_refused_before_the_work(toy, cli, monkeypatch):
+    fitted(toy, "ts").save("model.safetensors")
+    monkeypatch.setattr("calkit.cli.output.writers.MOST_SAFETENSORS_TEXT", 1000)
+    monkeypatch.setattr(calkit.Calibrator, "predict", lambda *_, **__: pytest.fail("it was applied"))
+    result = cli(*APPLY, "--out", "out.safetensors")
+    assert result.status == 2 and "no room for so many ids" in result.err
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".tsv", ".parquet", ".npz", ".pt", ".safetensors"])

@@ -55,6 +55,7 @@ BAD = {
     "nan": ("logits", lambda z: spoilt(z, ([211, 250], 1), np.nan), r"\b211\b"),
     "infinity": ("features", lambda x: spoilt(x, ([211, 250], 1), np.inf), r"\b211\b"),
     "missing label": ("labels", lambda y: spoilt(y, [77, 177], -1), "77 has no label"),
+    "ignore_index": ("labels", lambda y: spoilt(y, [77, 177], -100), "77 has no label"),
     "empty cell": ("labels", lambda y: spoilt(y, [77, 177], np.nan), "77 has no label"),
     "short labels": ("labels", lambda y: y[:-1], "299.*300"),
     "edge to node N": ("edges", lambda e: spoilt(e, (5, 1), 300), "node 300 .* 300 nodes"),

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -46,6 +48,38 @@ def test_drawn_nodes_avoid_the_training_nodes_or_there_is_a_warning(run, files, 
 def test_a_graph_in_files_scores_as_the_same_graph_in_npz(run, run_toy, files):
     own = run(*files("edges", "features", "labels"), "--epochs", 20, "--runs", 1, "-c", "ts")
     assert own.rows[1]["nll"] == pytest.approx(run_toy("-c", "ts").rows[1]["nll"])
+
+
+def test_the_name_of_a_file_changes_nothing(run, write_graph, files, tmp_path):
+    own, options = list(files("edges", "features", "labels")), ["--epochs", 5, "--runs", 1, "-c", "ts"]
+    renamed = [own[0], shutil.copy(own[1], tmp_path / "cora.npy"), *own[2:]]
+    sources = own, renamed, ["--dataset", write_graph()], ["--dataset", write_graph("cora")]
+    first, *others = (run(*data, *options, out=str(i)).rows[0]["nll"] for i, data in enumerate(sources))
+    assert others == pytest.approx([first] * 3)
+
+
+@pytest.mark.parametrize("in_config", [False, True])
+def test_several_logits_are_compared_under_their_own_names(run, files, toy, tmp_path, in_config):
+    others = list(files("labels", "train", "calibration", "test"))
+    np.savez(tmp_path / "models.npz", soft=toy.logits / 2, sharp=toy.logits * 3)
+    np.save(tmp_path / "gcn.npy", toy.logits)
+    names = ["gcn.npy", "models.npz::soft", "models.npz::sharp,name=mine"]
+    (tmp_path / "job.toml").write_text(f"[files]\nlogits = {names}")
+    flags = [part for name in names for part in ("--logits", tmp_path / name)]
+    result = run(*others, *(["--config", tmp_path / "job.toml"] if in_config else flags))
+    scores = {row["classifier"]: row["nll"] for row in result.rows if row["calibrator"] == "uncalibrated"}
+    expected = {
+        name: log_loss(toy.labels[toy.test], (scale * toy.logits[toy.test].double()).softmax(1))
+        for name, scale in (("gcn", 1), ("models", 0.5), ("mine", 3))
+    }
+    assert scores == pytest.approx(expected, rel=1e-5) and result.err.count("Read logits") == 3
+
+
+def test_logits_of_other_nodes_or_under_one_name_are_not_compared(run, files, toy, tmp_path):
+    np.save(tmp_path / "short.npy", toy.logits[1:])
+    given = list(files("labels", "train", "logits"))
+    assert "must be the same" in run(*given, "--logits", tmp_path / "short.npy").err
+    assert "name=NAME" in run(*given, *given[-2:]).err
 
 
 def test_own_logits_on_a_dataset_with_its_published_split(run, write_graph, files, toy):

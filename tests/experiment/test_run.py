@@ -131,8 +131,9 @@ def test_expert_and_gate_join_the_mixtures_only(run_toy, tmp_path):
     np.testing.assert_allclose(experts["gate_weights"], 1 / len(experts["names"]), atol=1e-3)
 
 
-def test_the_paper_protocol_picks_presets_and_the_single_split(run, write_graph, toy, tmp_path):
-    path = write_graph("pubmed")
+def test_the_paper_protocol_picks_presets_and_the_single_split(run, write_graph, toy, tmp_path, monkeypatch):
+    monkeypatch.setenv("CALKIT_DATA", str(write_graph("pubmed").parent))
+    path = "pubmed"
     rows = run(
         "--dataset", path, "--protocol", "paper", "--epochs", 20, "--runs", 1, "--seed", 3, "-c", GETS
     ).rows

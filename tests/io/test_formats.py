@@ -1,5 +1,6 @@
-"""Binary formats."""
+"""Formats other than text tables."""
 
+import json
 import pickle
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.torch
+import scipy.io
 import scipy.sparse
 import torch
 
@@ -74,6 +76,99 @@ def test_parquet_with_an_index_and_lists(tmp_path, index):
     data = load_inputs(logits=tmp_path / "z.parquet")
     assert data.nodes.ids.to_pylist() == sorted(index)
     assert data.logits.tolist() == [[2.5, 3.5], [0.5, 1.5]]
+
+
+FRAME = pd.DataFrame({"id": ["b", "a", "c"], "cat": [0.5, 1.5, -2.25], "dog": [2.5, 0.25, 1.0]})
+
+
+def to_shards(frame, path, **options):
+    path.mkdir()
+    (path / "_SUCCESS").touch()
+    for number, row in zip((2, 10, 11), range(3), strict=True):
+        frame[row : row + 1].to_parquet(path / f"part-{number}.parquet", **options)
+
+
+TABLES = {
+    "records.json": lambda path: FRAME.to_json(path, orient="records"),
+    "lines.jsonl": lambda path: FRAME.to_json(path, orient="records", lines=True),
+    "lines.json.gz": lambda path: FRAME.to_json(path, orient="records", lines=True),
+    "pandas.json": lambda path: FRAME.set_index("id").to_json(path),
+    "columns.json": lambda path: path.write_text(json.dumps(FRAME.to_dict("list"))),
+    "by_id.json": lambda path: path.write_text(json.dumps(FRAME.set_index("id").T.to_dict("list"))),
+    "book.xlsx": lambda path: FRAME.to_excel(path, startrow=2),
+    "shards": lambda path: to_shards(FRAME, path),
+    "graphstorm": lambda path: to_shards(
+        pd.DataFrame({"pred": FRAME[["cat", "dog"]].values.tolist(), "nid": FRAME.id}), path, index=False
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_tables_in_other_formats(tmp_path, name):
+    TABLES[name](tmp_path / name)
+    data = load_inputs(logits=tmp_path / name, features=tmp_path / name)
+    assert [data.nodes.name(node) for node in data.row_order] == ["b", "a", "c"]
+    assert data.logits.tolist() == data.graph.features.tolist() == [[1.5, 0.25], [0.5, 2.5], [-2.25, 1.0]]
+
+
+def test_shards_keep_their_order_and_the_columns_in_their_folders_names(tmp_path):
+    to_shards(FRAME[["cat", "dog"]], tmp_path / "plain", index=False)
+    assert load_inputs(logits=tmp_path / "plain").logits[:, 0].tolist() == FRAME.cat.tolist()
+    FRAME.assign(split=["val", "train", "val"]).to_parquet(tmp_path / "hive", partition_cols=["split"])
+    assert load_inputs(logits=tmp_path / "hive", calibration=tmp_path / "hive").calibration.tolist() == [1, 2]
+    FRAME.to_parquet(tmp_path / "plain" / "other.parquet")
+    with pytest.raises(InputError, match="same columns"):
+        load_inputs(logits=tmp_path / "plain")
+
+
+def test_json_of_edges_labels_sets_and_bags_of_features(load):
+    files = {"edges": "[[7, 8], [8, 9]]", "labels": '{"9": "b", "7": "a", "8": null}', "train": "[9, 7]"}
+    data = load(".json", **files, features='{"8": [0, 2], "7": [], "9": [1]}', directed=True)
+    assert (data.labels.tolist(), data.train.tolist(), data.graph.num_edges) == ([0, -1, 1], [0, 2], 5)
+    assert dense(data.graph.features) == [[0, 0, 0], [1, 0, 1], [0, 1, 0]]
+    later = load(".json", features='{"1": [0], "2": []}', fitted=data.layout)
+    assert dense(later.graph.features) == [[1, 0, 0], [0, 0, 0]]
+
+
+def dense(features):
+    return features.to_dense().tolist()
+
+
+@pytest.mark.parametrize("text", ["", "{}", "[]", "3", '{"a": [1], "a": [2]}', '[{"a": 1}, 2]', '{"a": [.5'])
+def test_json_that_forms_no_table(load, text):
+    with pytest.raises(InputError, match=r"logits\.json: "):
+        load(".json", logits=text)
+
+
+def test_matrix_market(tmp_path):
+    scipy.io.mmwrite(tmp_path / "edges.mtx", scipy.sparse.coo_array(np.transpose(ADJACENCY)))
+    scipy.io.mmwrite(tmp_path / "x.mtx", ARRAYS["features"].numpy())
+    graph = load_inputs(edges=tmp_path / "edges.mtx", features=tmp_path / "x.mtx", directed=True).graph
+    assert (graph.adjacency.to_dense().tolist(), dense(graph.features)) == (
+        ADJACENCY,
+        ARRAYS["features"].tolist(),
+    )
+
+
+def test_one_of_several_sheets_or_arrays_is_named(tmp_path):
+    with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
+        FRAME.to_excel(book, sheet_name="all")
+        FRAME[:2].to_excel(book, sheet_name="some")
+    np.savez(tmp_path / "z.npz", all=np.ones((3, 2)), some=np.ones((2, 2)))
+    for name, setting in (("book.xlsx", "sheet=some"), ("z.npz", "some")):
+        with pytest.raises(InputError, match=r"'all', 'some'.*FILE::"):
+            load_inputs(logits=tmp_path / name)
+        assert len(load_inputs(logits=f"{tmp_path / name}::{setting}").nodes) == 2
+
+
+@pytest.mark.parametrize(("dtype", "first"), [(np.float64, 2**60), (np.float32, 2**25)])
+def test_ids_that_floats_have_rounded_are_refused(tmp_path, dtype, first):
+    ends = (first + np.array([[0, 1], [1, 256], [256, 0]])).astype(dtype)
+    np.save(tmp_path / "edges.npy", ends)
+    np.savetxt(tmp_path / "edges.csv", ends)
+    for name in ("edges.npy", "edges.csv")[: 1 + (dtype == np.float64)]:
+        with pytest.raises(InputError, match="stored as a float"):
+            load_inputs(edges=tmp_path / name)
 
 
 class Marker:

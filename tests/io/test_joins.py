@@ -4,7 +4,7 @@ import networkx as nx
 import pandas as pd
 import pytest
 
-from calkit import CalibrationWarning, InputError
+from calkit import InputError
 from calkit.io import Layout, load_inputs
 
 LOGITS = "id,cat,dog\n30,0.5,1.5\n10,2.5,0.5\n20,0.5,0.75\n"
@@ -19,7 +19,7 @@ BARE = "2.5,0.5\n0.5,0.75\n0.5,1.5\n"
         ("20 1\n30 1\n10 0\n", [0, 1, 1]),
         ("20,dog\n10,cat\n", [0, 1, -1]),
         ("id,label\n20,1.0\n30,\n10,0.0\n", [0, 1, -1]),
-        ("id,label\n20,dog\n30,-1\n10,NaN\n", [-1, 1, -1]),
+        ("id,label\n20,dog\n30,-1\n10,-100\n", [-1, 1, -1]),
         ("node,split,target\n20,test,1\n30,test,1\n10,train,0\n", [0, 1, 1]),
     ],
 )
@@ -32,10 +32,11 @@ def test_a_blank_line_among_labels_without_ids_is_an_empty_cell(load):
     assert load(logits=BARE, labels="label\n0\n\n1\n1\n").labels.tolist() == [0, 1, 1]
 
 
-def test_an_empty_row_among_logits_without_ids_warns(load):
-    table = pd.DataFrame({"a": [0.5, None, 1.5], "b": [2.5, None, 0.5]})
-    with pytest.warns(CalibrationWarning, match="row 2 is empty"):
-        assert len(load(logits=table.to_csv(index=False)).nodes) == 2
+@pytest.mark.parametrize("columns", [["a"], ["a", "b"]])
+def test_an_empty_row_among_logits_without_ids_is_refused_by_its_line(load, columns):
+    table = pd.DataFrame({"a": [0.5, None, 1.5], "b": [2.5, None, 0.5]})[columns]
+    with pytest.raises(InputError, match=r"row 2 \(line 3.* is empty"):
+        load(logits=table.to_csv(index=False))
 
 
 def test_names_for_unnamed_columns_are_given_or_borne_out_by_the_scores(load):
@@ -47,10 +48,6 @@ def test_names_for_unnamed_columns_are_given_or_borne_out_by_the_scores(load):
         1,
         1,
     ]
-
-
-def test_a_class_may_be_called_na(load):
-    assert load(logits="EU,NA\n" + BARE, labels="label\nEU\nNA\n?\n").labels.tolist() == [0, 1, -1]
 
 
 def test_classes_numbered_from_one(load):
@@ -98,11 +95,6 @@ def test_a_first_column_of_known_ids_is_no_feature(load):
 )
 def test_node_sets(load, chosen):
     assert load(logits=LOGITS, calibration=chosen).calibration.tolist() == [0, 2]
-
-
-def test_a_set_of_all_nodes_warns_of_the_column_that_was_not_understood(load):
-    with pytest.warns(CalibrationWarning, match="every node.*'fold'"):
-        load(logits=LOGITS, calibration="id,fold\n30,2\n20,1\n10,2\n")
 
 
 def test_features_whose_names_differ_only_in_their_letter_keep_their_values(load):

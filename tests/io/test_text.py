@@ -93,6 +93,9 @@ def test_every_reader_gives_the_clean_result(load, spelling):
         "0.0e+00 1.0e+00\n1.0e+00 2.0e+00\n2.0e+00 0.0e+00\n3.0e+00 2.0e+00\n",
         "0 1 2 3 3\n1 2 0 2 2\n",
         ",0,1\n0,0,1\n1,1,2\n2,2,0\n3,3,2\n",
+        ":START_ID,:END_ID,:TYPE\n0,1,A\n1,2,A\n2,0,B\n3,2,A\n",
+        "year:int,:END_ID(Paper),:START_ID(Paper)\n9,1,0\n9,2,1\n9,0,2\n9,2,3\n",
+        "Source,Target,Type,Id,Label\n0,1,Directed,0,\n1,2,Directed,1,\n2,0,Directed,2,\n3,2,Directed,3,\n",
         "u,v,weight\n0,1,4\n1,2,4\n2,0,1\n3,2,1\n",
     ],
 )
@@ -187,6 +190,12 @@ def test_numbered_columns_are_a_header_with_a_warning_where_they_could_be_data(l
     assert len(load(probs="0,1\n0.5,0.5\n1,0\n").probs) == 3
     with pytest.warns(CalibrationWarning, match="header"):
         assert load(logits=pd.DataFrame(VALUES).to_csv(index=False)).logits.tolist() == VALUES
+
+
+def test_the_name_of_the_temporary_folder_does_not_matter(load, tmp_path, monkeypatch):
+    (tmp_path / "user=bob's [1]").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "user=bob's [1]"))
+    assert load(edges="0,1\n1,2\n").graph.num_nodes == 3 and load(logits=LOGITS).logits.tolist() == VALUES
 
 
 def test_compressed_text(load):

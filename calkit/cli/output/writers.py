@@ -8,19 +8,27 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from calkit.cli.output.predictions import Predictions
 from calkit.errors import InputError
-from calkit.io.arrow import to_numpy
-from calkit.io.cells import defuse
-from calkit.io.paths import File, blaming
-from calkit.io.predictions import Predictions
-from calkit.utils.files import atomic_path
+from calkit.io.formats.cells import FORMULA, Cells, to_numpy
+from calkit.utils.files import File, atomic_path
+
+# Text goes into the header of a safetensors file, which holds 100 MB. The rest is left for the class names.
+MOST_SAFETENSORS_TEXT = 90_000_000
+
+
+def _defused(cells: Cells) -> Cells:
+    """Put an apostrophe before text that a spreadsheet would take for a formula."""
+    is_text = pa.types.is_string(cells.type)
+    return pc.replace_substring_regex(cells, f"^({FORMULA})", r"'\1") if is_text else cells
 
 
 def _write_text(table: pa.Table, sink: Any, delimiter: str) -> None:
     import pyarrow.csv
 
-    columns = [defuse(cells) if pa.types.is_string(cells.type) else cells for cells in table.columns]
+    columns = [_defused(cells) for cells in table.columns]
     options = pyarrow.csv.WriteOptions(delimiter=delimiter)
     pyarrow.csv.write_csv(pa.Table.from_arrays(columns, table.column_names), sink, options)
 
@@ -87,7 +95,17 @@ def check_output(path: File) -> None:
         raise InputError(f"Cannot write {path}: its extension must be one of {', '.join(_WRITERS)}.")
 
 
+def check_ids_fit(path: File, ids: pa.Array) -> None:
+    """Refuse ids that the format cannot hold, before the calibrator is applied."""
+    in_header = Path(path).suffix.lower() == ".safetensors" and pa.types.is_string(ids.type)
+    # The header is JSON, and holds the list as a string of JSON.
+    if in_header and len(json.dumps(json.dumps(ids.to_pylist()))) > MOST_SAFETENSORS_TEXT:
+        raise InputError(
+            f"Cannot write {path}: the format has no room for so many ids of text. Use .parquet."
+        )
+
+
 def write_predictions(path: File, predictions: Predictions) -> None:
     check_output(path)
-    with atomic_path(path) as draft, blaming(path):
+    with atomic_path(path) as draft:
         _WRITERS[Path(path).suffix.lower()](predictions, draft)

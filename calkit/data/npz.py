@@ -11,7 +11,8 @@ import numpy as np
 import scipy.sparse
 
 from calkit.errors import InputError
-from calkit.utils.checks import MAX_CLASSES, MAX_NODES, as_integers, as_known, as_tensor, require_within
+from calkit.io.formats.arrays import read_csr
+from calkit.utils.checks import MAX_CLASSES, as_known, as_tensor
 from calkit.utils.files import atomic_path
 
 CSR_PARTS = ("data", "indices", "indptr", "shape")
@@ -52,7 +53,8 @@ def _csr_arrays(prefix: str, matrix: scipy.sparse.csr_array) -> dict[str, Any]:
 
 
 def _parse(arrays: Mapping[str, np.ndarray]) -> StoredGraph:
-    adjacency = _read_csr(arrays, "adj").astype(bool)
+    _require(arrays, "adj_data")
+    adjacency = read_csr(arrays, "adj").astype(bool)
     adjacency.eliminate_zeros()
     nodes = adjacency.shape[0]
     if adjacency.shape[1] != nodes or nodes == 0:
@@ -77,25 +79,10 @@ def _require(arrays: Mapping[str, np.ndarray], key: str) -> np.ndarray:
     return arrays[key]
 
 
-def _read_csr(arrays: Mapping[str, np.ndarray], prefix: str) -> scipy.sparse.csr_array:
-    data = as_tensor(_require(arrays, f"{prefix}_data"), f"{prefix}_data").float().numpy()
-    indices, offsets, shape = (
-        as_integers(_require(arrays, f"{prefix}_{part}"), f"{prefix}_{part}").numpy()
-        for part in CSR_PARTS[1:]
-    )
-    require_within(int(shape.max()), MAX_NODES, f"rows or columns in {prefix}_shape")
-    matrix = scipy.sparse.csr_array((data, indices, offsets), shape=tuple(shape.tolist()))
-    # SciPy's compiled routines trust the indices, so they are checked before any of them runs.
-    matrix.check_format(full_check=True)
-    if (np.diff(offsets) < 0).any():
-        raise InputError(f"{prefix}_indptr must not decrease")
-    return matrix
-
-
 def _read_features(arrays: Mapping[str, np.ndarray]) -> Any:
     if "attr_matrix" in arrays:
         return as_tensor(arrays["attr_matrix"], "attr_matrix").float().numpy()
-    return _read_csr(arrays, "attr") if any(f"attr_{part}" in arrays for part in CSR_PARTS) else None
+    return read_csr(arrays, "attr") if any(f"attr_{part}" in arrays for part in CSR_PARTS) else None
 
 
 def _read_masks(arrays: Mapping[str, np.ndarray], name: str, nodes: int) -> np.ndarray:

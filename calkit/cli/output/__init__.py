@@ -1,0 +1,1 @@
+"""What `calkit apply` writes."""

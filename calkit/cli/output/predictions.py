@@ -1,0 +1,63 @@
+"""A calibrator's results under the user's ids and class names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from calkit.calibration.prediction import Prediction
+from calkit.io.formats.cells import parse_keys, to_arrow, to_numpy
+from calkit.io.inputs import Inputs
+
+
+@dataclass
+class Predictions:
+    """Rows are in the order of the file of logits."""
+
+    ids: pa.Array
+    class_names: Sequence[str]
+    probs: np.ndarray
+    # The calibrated class and the classifier's own, each with its probability; none with several labels.
+    answers: dict[str, np.ndarray]
+
+    @staticmethod
+    def of(result: Prediction, data: Inputs) -> "Predictions":
+        rows = data.row_order
+        ids, probs = data.nodes.ids.take(to_arrow(rows)), result.probs.cpu().numpy()[rows]
+        if result.multilabel:
+            return Predictions(ids, data.class_names, probs, {})
+        own, highest = result.answers.cpu().numpy()[rows], probs.max(1)
+        answers = {
+            # In a tie, the classifier's class stays.
+            "prediction": np.where(probs[np.arange(len(own)), own] == highest, own, probs.argmax(1)),
+            "confidence": highest,
+            "classifier_prediction": own,
+            "classifier_confidence": result.confidence.cpu().numpy()[rows],
+        }
+        return Predictions(ids, data.class_names, probs, answers)
+
+    def table(self) -> pa.Table:
+        probs = {f"p_{name}": to_arrow(p) for name, p in zip(self.class_names, self.probs.T, strict=True)}
+        return pa.table(self._answer_columns() | probs)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        ids = to_numpy(self.ids) if pa.types.is_integer(self.ids.type) else np.array(self.ids.to_pylist())
+        return {"ids": ids, "class_names": np.array(self.class_names), "probs": self.probs, **self.answers}
+
+    def suspects(self, count: int) -> pa.Table:
+        """The rows where the classifier is least likely to be right, each with the likeliest other class."""
+        rows = np.argsort(self.answers["classifier_confidence"], kind="stable")[:count]
+        others = self.probs[rows]
+        others[np.arange(len(rows)), self.answers["classifier_prediction"][rows]] = -1
+        table = pa.table(self._answer_columns()).take(to_arrow(rows))
+        return table.append_column("alternative", self._named(others.argmax(1)))
+
+    def _answer_columns(self) -> dict[str, pa.Array]:
+        return {"id": self.ids} | {
+            name: self._named(values) if name.endswith("prediction") else to_arrow(values)
+            for name, values in self.answers.items()
+        }
+
+    def _named(self, classes: np.ndarray) -> pa.Array:
+        return parse_keys(to_arrow(self.class_names)).take(to_arrow(classes))

@@ -1,0 +1,1 @@
+"""From tables and arrays to scores, features, labels, edges and sets of nodes."""
