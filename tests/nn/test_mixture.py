@@ -6,6 +6,7 @@ import networkx
 import pytest
 import torch
 from example_plugins import EXAMPLES
+from registered import clean_process  # noqa: F401
 
 import calkit
 from calkit import Batch, Context, Shapes, nn
