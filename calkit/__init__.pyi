@@ -9,6 +9,7 @@ from . import report as report
 from . import shifts as shifts
 from . import testing as testing
 from .api import calibrator as calibrator
+from .api import cross_validate as cross_validate
 from .api import load as load
 from .api import loss as loss
 from .calibration.calibrator import Calibrator as Calibrator

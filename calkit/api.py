@@ -7,8 +7,11 @@ from typing import Any
 from torch.nn import Module
 
 from calkit.calibration.calibrator import Calibrator
+from calkit.calibration.examples import Examples
 from calkit.calibration.loading import load_calibrator
+from calkit.graph import Graph
 from calkit.registry import registry_with
+from calkit.task import Task
 
 
 def calibrator(spec: str, /, *, plugins: Iterable[Any] = (), **options: Any) -> Calibrator:
@@ -24,3 +27,31 @@ def loss(spec: str, /, *, plugins: Iterable[Any] = (), **options: Any) -> Module
 def load(path: str | os.PathLike[str], *, plugins: Iterable[Any] = ()) -> Calibrator:
     """A saved calibrator. Nothing is unpickled, and nothing that the file names is imported."""
     return load_calibrator(path, registry_with(plugins))
+
+
+def cross_validate(
+    calibrator: str | Calibrator,
+    graph: Graph | None,
+    logits: Any = None,
+    labels: Any = None,
+    *,
+    calibration: Any,
+    train: Any = None,
+    probs: Any = None,
+    weights: Any = None,
+    multilabel: bool = False,
+    plugins: Iterable[Any] = (),
+) -> dict[str, Any]:
+    """Whether a calibrator helps on nodes that it has not seen. If it is an object, it stays as it is.
+
+    The other arguments are `fit`'s. The result has the scores "before" and "after", their "intervals"
+    and a "verdict"; docs/calibrators.md lists all its keys.
+    """
+    from calkit.calibration.cross_validation import hold_out
+    from calkit.calibration.verdict import judge
+
+    model = (
+        calibrator if isinstance(calibrator, Calibrator) else registry_with(plugins).calibrator(calibrator)
+    )
+    examples = Examples.of(Task.of(multilabel), graph, logits, probs, labels, calibration, train, weights)
+    return judge(model, hold_out(model, examples))

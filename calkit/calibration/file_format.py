@@ -47,6 +47,12 @@ class Manifest(_Version):
 
 
 def write_file(path: str | os.PathLike[str], fields: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    content = encoded(fields, tensors)
+    with atomic_path(path) as draft:
+        draft.write_bytes(content)
+
+
+def encoded(fields: dict[str, Any], tensors: dict[str, Tensor]) -> bytes:
     """`fields` are those of the `Manifest`, but for its format, checksum and versions."""
     tensors = {
         name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()
@@ -59,8 +65,7 @@ def write_file(path: str | os.PathLike[str], fields: dict[str, Any], tensors: di
         raise InputError(
             f"The options and metadata of {manifest.calibrator} must be JSON data: {error}."
         ) from error
-    with atomic_path(path) as draft:
-        draft.write_bytes(safetensors.torch.save(tensors, {"calkit": text}))
+    return safetensors.torch.save(tensors, {"calkit": text})
 
 
 def _checksum(tensors: dict[str, Tensor]) -> str:

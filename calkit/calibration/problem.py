@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from calkit.errors import InputError
 from calkit.nn.batch import Batch
 from calkit.nn.context import Context
 from calkit.nn.copies import originals
@@ -59,11 +60,17 @@ class Problem:
         """One calibration node stands for all its copies, with their total weight.
 
         A fit that holds out some nodes would otherwise be judged on copies of those that it has seen.
+        Copies of the classifier's training nodes are left out, since it has seen those.
         """
-        original = originals(self.context, self.labels, preferred=self.calibration)
+        original = originals(self.context, self.labels)
         if original is None:
             return self
-        rows, own = self.calibration, self.weights_at(self.calibration)
+        rows = self.calibration[~torch.isin(original[self.calibration], original[self.train])]
+        if not len(rows):
+            raise InputError(
+                "Every calibration node is a copy of a training node, with its features and label."
+            )
+        own = self.weights_at(rows)
         totals = torch.bincount(original[rows].cpu(), None if own is None else own.cpu(), len(original))
         return replace(
             self, calibration=rows[original[rows] == rows], given_weights=totals.float().to(rows.device)

@@ -1,16 +1,20 @@
 """A PyG model and its calibrator as one module."""
 
-import inspect
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from calkit.calibration.calibrator import Calibrator
+from calkit.calibration.file_format import encoded
+from calkit.calibration.loading import load_calibrator
+from calkit.calibration.model_calls import arguments_from, evaluated, graph_among, unseen_edges
 from calkit.errors import InputError
 from calkit.graph import Graph
-from calkit.graph.convert import edge_index_of, is_pyg_data, pyg_edges
+from calkit.graph.convert import is_pyg_data
 from calkit.registry import default_registry
 
 
@@ -18,24 +22,51 @@ class CalibratedModel(nn.Module):
     """Takes the arguments of `model`, runs it in eval mode, and returns calibrated log-probabilities.
 
     Those serve as logits too. A model with one output, or with several labels, gets log-odds in its own
-    shape. With `probs`, the model returns probabilities and so does this.
+    shape. With `probs`, the model returns probabilities and so does this. `graph` is for a model whose
+    arguments do not hold its edges.
     """
 
-    def __init__(self, model: nn.Module, calibrator: Calibrator, *, probs: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, calibrator: Calibrator, *, probs: bool = False, graph: Graph | None = None
+    ) -> None:
         super().__init__()
-        self.model, self.calibrator, self.probs = model, calibrator, probs
+        self.model, self.calibrator, self.probs, self.graph = model, calibrator, probs, graph
         self.training = False
+        self.register_load_state_dict_pre_hook(_allow_no_calibrator)
 
-    def forward(self, *args: Any, train: Any = None, known: Any = None, **kwargs: Any) -> Tensor:
-        """`train` and `known` go to the calibrator, which asks for them on a graph that is new to it."""
-        output = _evaluated(self.model, args, kwargs)
-        graph = _graph_among([*args, *kwargs.values()], len(output))
+    def get_extra_state(self) -> Tensor:
+        """The calibrator's file, with the known labels that it needs to give the same output."""
+        model = self.calibrator
+        if model.state is None:
+            return torch.empty(0, dtype=torch.uint8)
+        content = encoded(*model.state.stored(model, model.metadata, embed_labels=True))
+        return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if len(state):
+            # safetensors reads a file's metadata only from a path.
+            with tempfile.TemporaryDirectory() as folder:
+                (path := Path(folder, "checkpoint")).write_bytes(state.cpu().numpy().tobytes())
+                self.calibrator = load_calibrator(path, self.calibrator.registry)
+
+    def forward(
+        self, *args: Any, train: Any = None, known: Any = None, prior: Any = None, **kwargs: Any
+    ) -> Tensor:
+        """`train`, `known` and `prior` go to the calibrator, as in its `predict`."""
+        output = evaluated(self.model, args, kwargs)
+        graph = graph_among([*args, *kwargs.values()], len(output), self.graph)
         scores = {"probs" if self.probs else "logits": output}
-        logits = self.calibrator.predict(graph, train=train, known=known, **scores).logits.to(output.device)
+        result = self.calibrator.predict(graph, train=train, known=known, prior=prior, **scores)
+        logits = result.logits.to(output.device)
         if not self.calibrator.multilabel and logits.numel() == output.numel():
             return logits.softmax(1) if self.probs else logits.log_softmax(1)
         log_odds = logits if self.calibrator.multilabel else logits[:, 1] - logits[:, 0]
         return (log_odds.sigmoid() if self.probs else log_odds).reshape(output.shape)
+
+
+def _allow_no_calibrator(module: CalibratedModel, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Checkpoints from calkit 0.1.0 hold only the model's weights."""
+    state.setdefault(f"{prefix}_extra_state", torch.empty(0, dtype=torch.uint8))
 
 
 def calibrate_model(
@@ -46,6 +77,7 @@ def calibrate_model(
     calibration: Any = None,
     train: Any = None,
     inputs: Sequence[Any] | None = None,
+    weights: Any = None,
     probs: bool = False,
     multilabel: bool = False,
 ) -> CalibratedModel:
@@ -58,77 +90,42 @@ def calibrate_model(
         calibration: The nodes to fit on, as a mask or indices; `data.val_mask` by default.
         train: The nodes that the model was trained on; `data.train_mask` by default.
         inputs: The model's arguments. By default they are taken from `data` by their names.
+        weights: How often each calibration node counts; once by default.
         probs: Whether the model returns probabilities, not logits or log-probabilities.
         multilabel: Whether its outputs are independent yes-or-no labels.
     """
-    if not isinstance(model, nn.Module) or not is_pyg_data(data) or data.y is None:
-        raise InputError("calibrate_model takes a torch.nn.Module, and a PyG Data with the labels in y.")
+    _require_usable(model, data)
     calibration = getattr(data, "val_mask", None) if calibration is None else calibration
     if calibration is None:
         raise InputError("data has no val_mask. Pass calibration=, a mask or the indices of held-out nodes.")
     train = getattr(data, "train_mask", None) if train is None else train
     calibrator = default_registry().calibrator(calibrator) if isinstance(calibrator, str) else calibrator
     args, kwargs = arguments_from(data, model) if inputs is None else (inputs, {})
-    output = _evaluated(model, args, kwargs)
-    graph = _graph_among([*args, *kwargs.values()], len(output))
-    scores = {"probs" if probs else "logits": output}
-    calibrator.fit(
-        graph, labels=data.y, calibration=calibration, train=train, multilabel=multilabel, **scores
-    )
-    return CalibratedModel(model, calibrator, probs=probs)
-
-
-def arguments_from(data: Any, model: nn.Module) -> tuple[Sequence[Any], dict[str, Any]]:
-    """The attributes of `data` that `forward` names; failing that `data` itself, or x and the edges."""
-    parameters = inspect.signature(model.forward).parameters.values()
-    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    required = [p.name for p in named if p.default is p.empty]
-    edges = pyg_edges(data)
-    # Labels are never handed over: a model that reads them would be calibrated on its own answers.
-    offered = {**data.to_dict(), "edge_index": edges, "y": None}
-    given = {p.name: offered[p.name] for p in named if offered.get(p.name) is not None}
-    if required and given.keys() >= set(required):
-        return (), given
-    if len(required) > 2:
-        raise InputError(f"The model takes {', '.join(required)}. Pass those as inputs=(...).")
-    return (data,) if len(required) == 1 else (data.x, edges), {}
-
-
-def _evaluated(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    modes = {module: module.training for module in model.modules()}
     try:
-        with torch.no_grad():
-            output = model.eval()(*args, **kwargs)
-    finally:
-        for module, training in modes.items():
-            module.training = training
-    if not isinstance(output, Tensor) or output.ndim not in (1, 2):
-        came = (
-            f"the shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-        )
+        output = evaluated(model, args, kwargs)
+    except (TypeError, AttributeError, RuntimeError, IndexError, ValueError) as error:
+        if inputs is not None or isinstance(error, InputError | torch.OutOfMemoryError):
+            raise
+        given = ", ".join(kwargs) or ("data" if len(args) == 1 else "data.x, data.edge_index")
         raise InputError(
-            f"The model must return one tensor with a row per node or graph, but returned {came}."
-        )
-    return output
+            f"The model failed on ({given}): {type(error).__name__}: {error}\n"
+            "If it takes other arguments, pass them as inputs=(...)."
+        ) from error
+    arguments, rows = [*args, *kwargs.values()], len(output)
+    edges = unseen_edges(data, arguments, rows)
+    scores = {"probs" if probs else "logits": output}
+    nodes = {"calibration": calibration, "train": train, "weights": weights}
+    calibrator.fit(
+        graph_among(arguments, rows, edges), labels=data.y, multilabel=multilabel, **nodes, **scores
+    )
+    return CalibratedModel(model, calibrator, probs=probs, graph=edges)
 
 
-def _graph_among(arguments: Sequence[Any], rows: int) -> Graph | None:
-    """The graph that a model was given; None if it got no edges or, as in pooling, its rows are not nodes."""
-    if (data := next(filter(is_pyg_data, arguments), None)) is not None:
-        return _graph_among([data.x, pyg_edges(data)], rows) if data.num_nodes == rows else None
-    edges = next((value for value in reversed(arguments) if _is_edges(value, rows)), None)
-    if edges is None:
-        return None
-    edge_index = edge_index_of(edges)
-    if edge_index.numel() and edge_index.max() >= rows:
-        return None
-    tables = (value for value in arguments if isinstance(value, Tensor) and value is not edges)
-    return Graph(edge_index, rows, next((x for x in tables if x.ndim == 2 and len(x) == rows), None))
-
-
-def _is_edges(value: Any, rows: int) -> bool:
-    if not isinstance(value, Tensor):
-        return hasattr(value, "to_torch_sparse_coo_tensor")
-    if value.layout != torch.strided:
-        return value.shape == (rows, rows)
-    return value.ndim == 2 and len(value) == 2 and not value.is_floating_point()
+def _require_usable(model: Any, data: Any) -> None:
+    by_hand = "compute the logits yourself, and pass them to calkit.calibrator(...).fit with a calkit.Graph."
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}. Or else {by_hand}")
+    if not is_pyg_data(data):
+        raise InputError(f"data must be a PyG Data, not a {type(data).__name__}. Convert it, or {by_hand}")
+    if data.y is None:
+        raise InputError("data has no labels. Put them in data.y, with -1 where they are unknown.")

@@ -124,7 +124,9 @@ class Fitted:
     def _context(self, graph: Graph | None, logits: Tensor, train: Any, known: Any) -> Context:
         name = self.name
         if graph is None and "graph" in self.reads:
-            raise InputError(f"{name} was fitted with a graph, and needs one here too: graph= (--edges).")
+            raise InputError(
+                f"{name} was fitted with a graph, and needs one here too: pass a graph (--edges)."
+            )
         if self.task.multilabel:
             return Context(graph, logits)
         same = graph is not None and self.fingerprint is not None and graph.fingerprint == self.fingerprint
@@ -144,6 +146,10 @@ class Fitted:
         if train is not None:
             train = checks.as_nodes(train, len(logits), "train", allow_empty=True).to(logits.device)
         if known is not None:
+            if logits.shape[1] > 2 and checks.as_tensor(known, "known").dtype == torch.bool:
+                raise InputError(
+                    "known is a mask, but it must hold each node's class, with -1 where unknown."
+                )
             known = checks.as_known(known, *logits.shape).to(logits.device)
         return Context(graph, logits, train, known, missing)
 

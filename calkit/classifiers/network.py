@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from calkit.calibration.pyg_model import arguments_from
+from calkit.calibration.model_calls import arguments_from
 from calkit.classifiers.loop import checked_logits
 from calkit.errors import InputError
 from calkit.graph import Graph

@@ -11,8 +11,8 @@ from calkit.ops.csr import Csr
 _CHUNK = 1 << 20  # entries at a time
 
 
-def originals(context: Context, labels: Tensor, preferred: Tensor | None = None) -> Tensor | None:
-    """[N]: the node that stands for each node, one of `preferred` if possible. None if there are no copies.
+def originals(context: Context, labels: Tensor) -> Tensor | None:
+    """[N]: for each node, the first of its copies or itself. None if there are no copies.
 
     Nodes are copies if they have the same features (without any, the same logits) and the same known label,
     and no other node has those features. Features that unlabelled nodes share are merely common.
@@ -29,10 +29,9 @@ def originals(context: Context, labels: Tensor, preferred: Tensor | None = None)
     if not copied.any():
         return None
     nodes, group = nodes[copied], group[copied]
-    order = np.argsort(~np.isin(nodes, [] if preferred is None else preferred.cpu()), kind="stable")
-    _, first, member = np.unique(group[order], return_index=True, return_inverse=True)
+    _, first, member = np.unique(group, return_index=True, return_inverse=True)
     original = np.arange(len(labels))
-    original[nodes[order]] = nodes[order][first][member]
+    original[nodes] = nodes[first][member]
     return torch.from_numpy(original).to(labels.device)
 
 

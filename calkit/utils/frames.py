@@ -75,4 +75,4 @@ def _joined(column: Any, index: Any, name: str, **fill: Any) -> Any:
             f"{name} and the logits have different pandas indices, and {cause}. "
             "Give them one index or, to match rows by position, use .to_numpy()."
         )
-    return (column if fill else column.convert_dtypes(convert_string=False)).reindex(index, **fill)
+    return (column if fill else column.convert_dtypes()).reindex(index, **fill)

@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from calkit.utils.private_draws import has_private_draws, private_draws
+
 # All threads share torch's generators and its default dtype.
 _GLOBAL_STATE = threading.RLock()
 
@@ -28,17 +30,24 @@ def plain_torch(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """`plain_torch` with seeded generators, whose states are put back afterwards. Threads take turns."""
+    """`plain_torch` with seeded random numbers, which leave the caller's own alone. Threads take turns."""
     generators = [torch.default_generator]
     if device.type == "cuda":
         torch.cuda.init()
         generators.append(torch.cuda.default_generators[device.index or 0])
-    with _GLOBAL_STATE, plain_torch(device):
-        states = [generator.get_state() for generator in generators]
-        try:
-            for generator in generators:
-                generator.manual_seed(seed)
-            yield
-        finally:
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
+    # Both ways draw the same numbers. Private generators cost a little on every call of torch.
+    draws = private_draws if threading.active_count() > 1 or has_private_draws() else _global_draws
+    with _GLOBAL_STATE, plain_torch(device), draws(generators, seed):
+        yield
+
+
+@contextmanager
+def _global_draws(generators: list[torch.Generator], seed: int) -> Iterator[None]:
+    states = [generator.get_state() for generator in generators]
+    try:
+        for generator in generators:
+            generator.manual_seed(seed)
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)

@@ -11,7 +11,7 @@ from torch.nn.functional import one_hot
 
 import calkit
 from calkit import Batch, Context, Csr, Problem, Rate, Shapes
-from calkit_plugins.evidence.stacking import Group, blend, floored, stack
+from calkit_plugins.evidence.stacking import Group, Targets, blend, floored, stack
 from calkit_plugins.sources.known_labels import FOLDS, KnownLabels
 
 _LARGEST_SCALE = 1000  # beyond it no error has arrived, and the method leaves the row unscaled
@@ -72,9 +72,14 @@ class Smoothed(torch.nn.Module):
 
     def fit(self, problem: Problem, temperature_of: Callable[[Problem], Tensor]) -> None:
         self.temperature.copy_(temperature_of(problem))
-        own, smoothed = self.columns(problem.batch(problem.calibration), self.temperature)
-        labels = problem.labels[problem.calibration]
-        (weight,), trust = stack(own, [Group([floored(own), smoothed], spread=0.5)], labels)
+        problem = problem.without_copies()
+        rows, context = problem.calibration, problem.context
+        known = KnownLabels(problem.batch(rows)).without_copies().known
+        own, smoothed = self.columns(
+            Batch(Context(context.graph, context.logits, None, known), rows), self.temperature
+        )
+        targets = Targets(problem.labels[rows], problem.weights_at(rows)).effective()
+        (weight,), trust = stack(own, [Group([floored(own), smoothed], spread=0.5)], targets)
         self.weight.copy_(weight)
         self.trust.copy_(trust)
 

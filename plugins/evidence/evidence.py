@@ -1,12 +1,19 @@
-"""Evidence: the classifier's logits, weighed against the known labels around each node and of nodes like it.
+"""Evidence: the classifier's logits z, weighed against the known labels of nearby and similar nodes.
 
-    u = ln p + sum_c (w_c + v_c d) e_c,    q = t softmax(u) + (1 - t) p
+    p  = softmax(z / T + b)                                     a temperature, and a shift for each class
+    q0 = t0 softmax(ln p + sum_c w0_c e_c) + (1 - t0) p         over the columns that read no labels
+    q  = t softmax(ln p + sum_c (w_c + v_c d) e_c) + (1 - t) q0    over all columns
 
-p is temperature scaling's result, e_0 = ln p, the other e_c are the sources' columns, d is the log degree.
-t is the probability that the evidence beats p at all. No e_c depends on the node's own label.
+The columns e_c are ln p and the scores of the sources (sources/catalog.py); none depends on the node's own
+label. d is the log degree. All weights are fitted under normal priors of estimated widths (stacking.py), and
+each t is the probability that its model beats p at all. T and b move from 1 and 0 by such a probability too.
+
+Where it is applied, the inputs are tested first (input_checks.py). Lopsided labels are thinned, t falls
+if few labels are known, and t and t0 fall if the sources no longer agree with the classifier and the labels.
+The result is q. With rerank=false it is the nearest distribution with the classifier's answer on top.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -15,75 +22,102 @@ from torch import Tensor
 
 import calkit
 from calkit import Batch, Context, Problem, Shapes
-from calkit_plugins.evidence.keep_predictions import fit_tie, keep_answers
-from calkit_plugins.evidence.stacking import Group, blend, floored, stack
+from calkit_plugins.evidence.input_checks import Agreement, InputChecks
+from calkit_plugins.evidence.keep_predictions import ROOM, fit_tie, keep_answers
+from calkit_plugins.evidence.rescaling import fit_rescaling
+from calkit_plugins.evidence.stacking import Group, Targets, blend, floored, stack
 from calkit_plugins.sources.catalog import SOURCES, Source
 from calkit_plugins.sources.known_labels import KnownLabels
 
-_ENOUGH_ENTRIES = 1 << 20  # rows times classes; more would hardly move some twenty weights
+_ENOUGH_ENTRIES, _ENOUGH_ROWS = 1 << 20, 1000  # more rows times classes would hardly move some twenty weights
+# First guesses at the size of a column's weight, of its change with the log degree, and of the shared weight.
+_WEIGHT_SIZE, _SLOPE_SIZE, _SHARED_SIZE = 0.25, 0.08, 1.0
 
 
 class Weighing(torch.nn.Module):
-    """Its state is a few dozen numbers. The sources read the labels that are known where it is applied."""
+    """Its state is a few numbers for each column and class. It holds no labels."""
 
-    temperature: Tensor
+    temperature: Tensor  # T
+    bias: Tensor  # b
+    free_weight: Tensor  # w0
+    free_trust: Tensor  # t0
     weight: Tensor  # w
     slope: Tensor  # v
-    degrees: Tensor  # the least, mean and largest log degree among the fitted rows
     trust: Tensor  # t
+    degrees: Tensor  # the least, mean and largest log degree among the fitted rows
     coverage: Tensor  # the share of nodes whose labels were known
-    tie: Tensor
+    tie: Tensor  # see keep_answers
+    room: Tensor  # likewise
 
-    def __init__(self, sources: list[Source], rerank: bool) -> None:
+    def __init__(self, sources: list[Source], classes: int, rerank: bool) -> None:
         super().__init__()
         self.sources, self.rerank = sources, rerank
-        columns = 1 + sum(source.count for source in sources)
+        self.label_free = [source for source in sources if not source.reads_labels]
+        columns, free = (1 + sum(source.count for source in each) for each in (sources, self.label_free))
         self.register_buffer("temperature", torch.ones(()))
-        sizes = {
-            "weight": [columns],
-            "slope": [columns],
-            "degrees": [3],
-            "trust": [],
-            "coverage": [],
-            "tie": [],
-        }
+        sizes = {"bias": classes, "free_weight": free, "weight": columns, "slope": columns, "degrees": 3}
         for name, size in sizes.items():
             self.register_buffer(name, torch.zeros(size))
+        for name in ("free_trust", "trust", "coverage", "tie", "room"):
+            self.register_buffer(name, torch.zeros(()))
+        self.checks = InputChecks(classes, [s.reads_labels for s in sources for _ in range(s.count)])
+        self.register_load_state_dict_pre_hook(_fill_in_later_buffers)
 
     def forward(self, batch: Batch) -> Tensor:
-        if not self.sources:
-            return batch.logits / self.temperature
-        scene, answer = KnownLabels(batch, self.temperature), batch.logits.argmax(1, keepdim=True)
-        posterior = self.posterior(scene, self.columns(scene))
+        data, answer = KnownLabels(batch, self.temperature, self.bias), batch.logits.argmax(1, keepdim=True)
+        posterior, support = self.posterior(data) if self.sources else (data.log_probs, 1.0)
         batch.details["confidence"] = posterior.gather(1, answer)[:, 0].exp()
-        return posterior if self.rerank else keep_answers(posterior, answer, self.tie * self.support(scene))
+        return posterior if self.rerank else keep_answers(posterior, answer, self.tie * support, self.room)
 
-    def columns(self, scene: KnownLabels) -> Iterator[Tensor]:
-        return chain([floored(scene.log_probs)], *(source.columns(scene) for source in self.sources))
+    def posterior(self, data: KnownLabels) -> tuple[Tensor, Tensor]:
+        """ln q, and the factor by which t fell."""
+        # A file without label counts is from a fit that took copies for separate nodes.
+        data = self.checks.screened(data.without_copies() if self.checks.counts.any() else data)
+        agreement = Agreement(data)
+        logits = self.weighed(data, map(agreement.record, columns_of(data, self.sources)))
+        # The weights suit the labels that they were fitted with. Below half as many, they count less.
+        relative = (data.coverage / self.coverage).nan_to_num(1).clamp(max=1)
+        for_labels, for_edges = self.checks.support(agreement, relative.mean())
+        support = (2 * relative).clamp(max=1) * for_labels
+        return blend(logits, self.fallback(data, for_edges), self.trust * support), support
 
-    def degree(self, scene: KnownLabels) -> Tensor:
-        low, mean, high = self.degrees
-        return scene.batch.take(scene.degree).log1p().clamp(low, high) - mean
-
-    def support(self, scene: KnownLabels) -> Tensor:
-        """The weights suit the labels they were fitted with. Below half as many, this falls from 1 to 0."""
-        return torch.where(2 * scene.coverage < self.coverage, 2 * scene.coverage / self.coverage, 1)
-
-    def posterior(self, scene: KnownLabels, columns: Iterator[Tensor]) -> Tensor:
-        """ln q."""
-        logits, degree = scene.log_probs.clone(), self.degree(scene)
+    def weighed(self, data: KnownLabels, columns: Iterable[Tensor]) -> Tensor:
+        logits, degree = data.log_probs.clone(), self.degree(data)
         for weight, slope, column in zip(self.weight, self.slope, columns, strict=True):
             logits.addcmul_(weight + slope * degree, column)
-        return blend(logits, scene.log_probs, self.trust * self.support(scene))
+        return logits
+
+    def fallback(self, data: KnownLabels, support: float = 1.0) -> Tensor:
+        """ln q0."""
+        logits = data.log_probs.clone()
+        for weight, column in zip(self.free_weight, columns_of(data, self.label_free), strict=True):
+            logits.addcmul_(weight, column)
+        return blend(logits, data.log_probs, self.free_trust * support)
+
+    def degree(self, data: KnownLabels) -> Tensor:
+        low, mean, high = self.degrees
+        return data.batch.take(data.degree).log1p().clamp(low, high) - mean
+
+
+def columns_of(data: KnownLabels, sources: list[Source]) -> Iterator[Tensor]:
+    scores = chain.from_iterable(source.columns(data) for source in sources)
+    return chain([floored(data.log_probs)], map(data.at_originals, scores))
+
+
+def _fill_in_later_buffers(module: Weighing, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Files from calkit 0.1.0 lack b, w0, t0, room and the checks. At 0, none of those has any effect."""
+    if f"{prefix}bias" not in state:
+        for name, zeros in module.state_dict(prefix=prefix).items():
+            state.setdefault(name, zeros)
 
 
 class Evidence(calkit.Calibrator):
     """Weighs the logits against the known labels of neighbours and of similar nodes. It needs no tuning.
 
-    With `rerank`, predictions may change. Without a graph it is temperature scaling.
+    Predictions may change, unless `rerank` is false. Without a graph it fits a temperature and class shifts.
     """
 
-    rerank: bool = False
+    rerank: bool = True
     sources: tuple[str, ...] = tuple(SOURCES)
 
     @property
@@ -101,9 +135,10 @@ class Evidence(calkit.Calibrator):
     def build(self, shapes: Shapes) -> torch.nn.Module:
         chosen = [source for name, source in SOURCES.items() if name in self.sources]
         usable = [source for source in chosen if shapes.features or not source.needs_features]
-        return Weighing(usable if shapes.max_degree or shapes.features else [], self.rerank)
+        return Weighing(usable if shapes.max_degree or shapes.features else [], shapes.classes, self.rerank)
 
     def memory_needed(self, shapes: Shapes, context: Context) -> float:
+        """A dozen tables like the logits, the features' copy and components, and the tables by class."""
         if not context.has_graph:
             return super().memory_needed(shapes, context)
         dense = shapes.features if isinstance(context.graph.features, Tensor) else 0
@@ -113,40 +148,56 @@ class Evidence(calkit.Calibrator):
         )
 
     def solve(self, module: Weighing, problem: Problem) -> None:
-        module.temperature.copy_(self.delegate("ts", problem).temperature.detach())
-        if not module.sources:
-            return
+        problem = problem.without_copies() if module.sources else problem
         rows, classes = problem.calibration, problem.context.logits.shape[1]
-        rows = rows[torch.randperm(len(rows))[: max(_ENOUGH_ENTRIES // classes, 1000)].sort().values]
-        scene = KnownLabels(problem.batch(rows), module.temperature)
-        columns, degree = list(module.columns(scene)), scene.degree[rows].log1p()
-        module.degrees.copy_(torch.stack([degree.min(), degree.mean(), degree.max()]))
-        module.coverage.copy_(scene.coverage.min())
-        _fit_weights(module, scene, columns, problem.labels[rows])
-        answer = scene.batch.logits.argmax(1, keepdim=True)
-        module.tie.fill_(fit_tie(module.posterior(scene, iter(columns)), answer))
+        rows = rows[torch.randperm(len(rows))[: max(_ENOUGH_ENTRIES // classes, _ENOUGH_ROWS)].sort().values]
+        batch, targets = problem.batch(rows), Targets(problem.labels[rows], problem.weights_at(rows))
+        # In a graph, a heavy node is still one observation, and the priors of so many weights must know it.
+        targets = targets.effective() if module.sources else targets
+        temperature, bias = fit_rescaling(
+            batch.logits, targets, self.delegate("ts", problem).temperature.item()
+        )
+        module.temperature.fill_(temperature)
+        module.bias.copy_(bias)
+        data = KnownLabels(batch, module.temperature, module.bias, train=problem.train)
+        posterior = _fit_weights(module, data.without_copies(), targets) if module.sources else data.log_probs
+        if not self.rerank:
+            module.room.fill_(ROOM)
+            module.tie.fill_(fit_tie(posterior, batch.logits.argmax(1, keepdim=True), targets))
 
 
-def _fit_weights(module: Weighing, scene: KnownLabels, columns: list[Tensor], labels: Tensor) -> None:
-    """Besides its own weight, each column has a part in a consensus, whose one weight few rows can settle.
+def _fit_weights(module: Weighing, data: KnownLabels, targets: Targets) -> Tensor:
+    """Fits q0 and q, and returns ln q."""
+    agreement, degree = Agreement(data), data.batch.take(data.degree).log1p()
+    columns = [agreement.record(column) for column in columns_of(data, module.sources)]
+    module.checks.remember(data, agreement)
+    module.degrees.copy_(torch.stack([degree.min(), degree.mean(), degree.max()]))
+    module.coverage.copy_(data.coverage.min())
+    free = Group(list(columns_of(data, module.label_free)), _WEIGHT_SIZE)
+    (module.free_weight[:],), module.free_trust[...] = stack(data.log_probs, [free], targets)
+    _fit_all_columns(module, data, columns, targets)
+    return blend(module.weighed(data, columns), module.fallback(data), module.trust)
+
+
+def _fit_all_columns(module: Weighing, data: KnownLabels, columns: list[Tensor], targets: Targets) -> None:
+    """Also fits one weight shared by all columns, at the expense of ln p; it needs few rows.
 
     Leaving a label out of a model tilts the model against that label. A negative weight could turn this into
-    a view of the label, so fitted sources get none, and no slope.
+    a view of the label, so sources that are models get none, and no slope.
     """
     kinds = [False, *(source.fitted for source in module.sources for _ in range(source.count))]
     fitted, plain = ([c for c, kind in enumerate(kinds) if kind == wanted] for wanted in (True, False))
     shares = module.weight.new_tensor([-0.5] + [1 / (len(columns) - 1)] * (len(columns) - 1))
-    degree = module.degree(scene)
+    degree = module.degree(data)
     groups = [
-        Group([columns[c] for c in plain], spread=0.25),
-        Group([columns[c] for c in fitted], spread=0.25, signed=False),
-        Group([torch.stack(columns, dim=2) @ shares], spread=1.0, signed=False),
-        Group([degree * columns[c] for c in plain], spread=0.08),
+        Group([columns[c] for c in plain], _WEIGHT_SIZE),
+        Group([columns[c] for c in fitted], _WEIGHT_SIZE, signed=False),
+        Group([torch.stack(columns, dim=2) @ shares], _SHARED_SIZE, signed=False),
+        Group([degree * columns[c] for c in plain], _SLOPE_SIZE),
     ]
-    weights, trust = stack(scene.log_probs, groups, labels)
-    module.weight[plain], module.weight[fitted], consensus, module.slope[plain] = weights
-    module.weight += consensus * shares
-    module.trust.copy_(trust)
+    weights, module.trust[...] = stack(data.log_probs, groups, targets)
+    module.weight[plain], module.weight[fitted], shared, module.slope[plain] = weights
+    module.weight += shared * shares
 
 
 @calkit.hookimpl

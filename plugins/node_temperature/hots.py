@@ -34,9 +34,10 @@ class Homophily(torch.nn.Module):
 
 def observed_homophily(context: Context, train_only: bool) -> tuple[Tensor, Tensor]:
     """The labelled nodes that have labelled neighbours, and the share of those that have the same label."""
-    scene = KnownLabels(Batch(context), train_only=train_only)
-    alike, total = (scene.votes * scene.labels).sum(1), scene.votes.sum(1)
-    rows = ((scene.known >= 0) & (total > 0)).nonzero()[:, 0]
+    data = KnownLabels(Batch(context))
+    data = data.of_training_nodes() if train_only else data
+    alike, total = (data.votes * data.labels).sum(1), data.votes.sum(1)
+    rows = ((data.known >= 0) & (total > 0)).nonzero()[:, 0]
     return rows, (alike / total)[rows, None]
 
 

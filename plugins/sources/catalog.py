@@ -13,7 +13,7 @@ from calkit_plugins.sources.known_labels import KnownLabels
 
 @dataclass(frozen=True)
 class Source:
-    """`columns(scene)` yields `count` tensors [rows, K], in which a larger number speaks for a class.
+    """`columns(data)` yields `count` tensors [rows, K], in which a larger number speaks for a class.
 
     A `fitted` source is a model of all known labels, with each row's own left out.
     """
@@ -22,6 +22,7 @@ class Source:
     count: int = 1
     fitted: bool = False
     needs_features: bool = False
+    reads_labels: bool = True
 
     def for_experts(self, context: Context) -> Tensor:
         """[N, count * (K + 1)]: each column, centred, and the lead in it of the classifier's answer.
@@ -31,7 +32,7 @@ class Source:
         """
         answer = context.logits.argmax(1, keepdim=True)
         parts = []
-        for column in self.columns(KnownLabels(Batch(context), train_only=True)):
+        for column in self.columns(KnownLabels(Batch(context)).of_training_nodes()):
             rival = column.scatter(1, answer, -torch.inf).amax(1, keepdim=True)
             parts += [column - column.mean(1, keepdim=True), column.gather(1, answer) - rival]
         return torch.cat(parts, dim=1)
@@ -42,7 +43,7 @@ SOURCES = {
     "two_hops": Source(neighbours.two_hops),
     "diffusion": Source(neighbours.diffusion),
     "compatibility": Source(neighbours.compatibility, fitted=True),
-    "predictions": Source(neighbours.predictions, 3),
+    "predictions": Source(neighbours.predictions, 3, reads_labels=False),
     "linear": Source(lookalikes.linear, fitted=True, needs_features=True),
     "words": Source(lookalikes.words, fitted=True, needs_features=True),
     "lookalikes": Source(lookalikes.lookalikes, 2, fitted=True, needs_features=True),

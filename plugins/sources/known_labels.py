@@ -1,13 +1,15 @@
 """What the sources of evidence read: the graph taken as undirected, the known labels and the predictions."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from calkit import Batch, Csr, Graph
-from calkit.nn import looped_adjacency
+from calkit import Batch, Context, Csr, Graph
+from calkit.nn import looped_adjacency, originals
 
 FOLDS = 6
 
@@ -15,6 +17,17 @@ FOLDS = 6
 def fixed_draws() -> torch.Generator:
     """Random numbers that are the same in every call, and leave the global generator alone."""
     return torch.Generator().manual_seed(0)
+
+
+def reused[Value](
+    holder: Graph | Context, key: Hashable, labels: Tensor, compute: Callable[[], Value]
+) -> Value:
+    """compute(), unless the last call with this holder and key had the same labels."""
+    latest: list[Any] = holder.cached(lambda _: [None], key=(reused, key))
+    found = latest[0]
+    if found is None or not found[0].equal(labels):
+        found = latest[0] = labels.clone(), compute()
+    return found[1]
 
 
 def both_ways(graph: Graph) -> Csr:
@@ -37,11 +50,34 @@ def spreading(graph: Graph) -> Csr:
 
 @dataclass
 class KnownLabels:
-    """Evidence is wanted for the rows of `batch`. With `train_only`, other nodes' labels count as unknown."""
+    """Evidence is wanted for the rows of `batch`, whose logits z stand for softmax(z / temperature + bias).
+
+    `given` replaces the context's known labels. `originals` has the node that stands for each of its copies.
+    `train` only saves time: the folds of a cross-validation share those nodes' labels, and so some sums.
+    """
 
     batch: Batch
     temperature: Tensor | float = 1.0
-    train_only: bool = False
+    bias: Tensor | float = 0.0
+    given: Tensor | None = None
+    originals: Tensor | None = None
+    train: Tensor | None = None
+
+    def of_training_nodes(self) -> Self:
+        known, train = self.known, self.batch.context.train
+        return replace(self, given=torch.full_like(known, -1).index_copy_(0, train, known[train]))
+
+    def without_copies(self) -> Self:
+        """A copy of a node would show the node its own label, so only one of them keeps it."""
+        original = originals(self.batch.context, self.known)
+        if original is None:
+            return self
+        is_original = original == torch.arange(len(original), device=original.device)
+        return replace(self, given=self.known.where(is_original, -1), originals=original)
+
+    def at_originals(self, column: Tensor) -> Tensor:
+        """Copies get the scores of the node that stands for them, which leave their label out."""
+        return column if self.originals is None or self.batch.rows is not None else column[self.originals]
 
     @property
     def adjacency(self) -> Csr:
@@ -54,7 +90,10 @@ class KnownLabels:
 
     @cached_property
     def folds(self) -> Tensor:
-        """[N]: a hash of each node's surroundings, so that its fold does not depend on its number."""
+        """[N]: a hash of each node's surroundings, so that its fold does not depend on its number.
+
+        The small primes keep every sum exact in float32.
+        """
         colour = self.degree % 61
         for _ in range(2):
             colour = (self.adjacency @ (colour * colour * colour % 59) + colour) % 61
@@ -62,19 +101,21 @@ class KnownLabels:
 
     @cached_property
     def probs(self) -> Tensor:
-        return (self.batch.context.logits / self.temperature).softmax(1)
+        return (self.batch.context.logits / self.temperature + self.bias).softmax(1)
 
     @cached_property
     def log_probs(self) -> Tensor:
         """[rows, K], where `probs` is [N, K]."""
-        return (self.batch.logits / self.temperature).log_softmax(1)
+        return (self.batch.logits / self.temperature + self.bias).log_softmax(1)
 
     @cached_property
     def known(self) -> Tensor:
-        context = self.batch.context
-        if not self.train_only:
-            return context.known
-        return torch.full_like(context.known, -1).index_copy_(0, context.train, context.known[context.train])
+        return self.batch.context.known if self.given is None else self.given
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """[K]: how many labels of each class are known."""
+        return torch.bincount(self.known[self.known >= 0], minlength=self.batch.logits.shape[1]).float()
 
     @cached_property
     def coverage(self) -> Tensor:
@@ -94,7 +135,7 @@ class KnownLabels:
         return self.around(self.labels)
 
     @cached_property
-    def guesses(self) -> Tensor:
+    def predicted(self) -> Tensor:
         """[N, K]: how many neighbours the classifier expects to be of each class."""
         return self.around(self.probs)
 

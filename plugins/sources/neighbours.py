@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from calkit_plugins.sources.known_labels import FOLDS, KnownLabels, spreading
+from calkit_plugins.sources.known_labels import FOLDS, KnownLabels, reused, spreading
 
-_FLOOR = 0.02
+_FLOOR = 0.02  # of a share, so that a class that is missing nearby costs at most ln 50
 _WALKS = 20_000  # diffusion stops once a typical node has so many walks: by then it has mixed
 
 
@@ -17,42 +17,52 @@ def log_share(mass: Tensor) -> Tensor:
     return (mass / (mass.sum(1, keepdim=True) + _FLOOR)).add_(_FLOOR).log_()
 
 
-def neighbours(scene: KnownLabels) -> Iterator[Tensor]:
+def neighbours(data: KnownLabels) -> Iterator[Tensor]:
     """The neighbours' known labels: counted, and against what the classifier predicted for them."""
-    votes = scene.batch.take(scene.votes)
+    votes = data.batch.take(data.votes)
     yield votes.log1p()
-    expected = scene.around_rows(scene.probs * (scene.known >= 0)[:, None])
+    expected = data.around_rows(data.probs * (data.known >= 0)[:, None])
+    # The factor gives this column the size of the others, whose prior it shares.
     yield 4 * (votes - expected) / (votes.sum(1, keepdim=True) + 1)
 
 
-def two_hops(scene: KnownLabels) -> Iterator[Tensor]:
+def two_hops(data: KnownLabels) -> Iterator[Tensor]:
     """The labels at which a random walk of two steps ends, unless it has come back."""
-    take, step = scene.batch.take, 1 / scene.degree.clamp(min=1)
-    returned = scene.around_rows(step) * take(scene.labels)
-    yield log_share((scene.around_rows(step * scene.votes) - returned).clamp_(min=0) * take(step))
+    take, step = data.batch.take, 1 / data.degree.clamp(min=1)
+    returned = data.around_rows(step) * take(data.labels)
+    yield log_share((data.around_rows(step * data.votes) - returned).clamp_(min=0) * take(step))
 
 
-def diffusion(scene: KnownLabels) -> Iterator[Tensor]:
-    """The labels that walks of three to ten steps reach. Each row hears only from the other folds."""
-    hops = min(int(math.log(_WALKS) / math.log(max(scene.degree.mean().item() + 1, 2))), 10)
-    spread, fold = scene.batch.graph.cached(spreading), scene.folds[:, None]
-    mass = torch.zeros_like(scene.batch.logits)
+def diffusion(data: KnownLabels) -> Iterator[Tensor]:
+    """The labels that walks of three to ten steps reach.
+
+    Nodes are split into folds, and a row leaves out its own.
+    """
+    yield log_share(
+        data.batch.take(reused(data.batch.context, diffusion, data.known, lambda: _reached(data)))
+    )
+
+
+def _reached(data: KnownLabels) -> Tensor:
+    hops = min(int(math.log(_WALKS) / math.log(max(data.degree.mean().item() + 1, 2))), 10)
+    spread, fold = data.batch.graph.cached(spreading), data.folds[:, None]
+    mass = torch.zeros_like(data.labels)
     for part in range(FOLDS if hops > 2 else 0):
-        heat, listens = spread @ (spread @ (scene.labels * (fold == part))), scene.batch.take(fold) != part
+        heat, is_other = spread @ (spread @ (data.labels * (fold == part))), fold != part
         for _ in range(hops - 2):
             heat = spread @ heat
-            mass.addcmul_(scene.batch.take(heat), listens)
-    yield log_share(mass)
+            mass.addcmul_(heat, is_other)
+    return mass
 
 
-def compatibility(scene: KnownLabels) -> Iterator[Tensor]:
+def compatibility(data: KnownLabels) -> Iterator[Tensor]:
     """How likely the neighbours' labels are next to each class, by the counts of edges between known nodes.
 
     It serves graphs in which like does not link to like.
     """
-    known = scene.known >= 0
-    pairs = scene.labels[known].T.double() @ scene.votes[known].double() + 1
-    own, votes = scene.batch.take(scene.labels).double(), scene.batch.take(scene.votes).double()
+    known = data.known >= 0
+    pairs = data.labels[known].T.double() @ data.votes[known].double() + 1
+    own, votes = data.batch.take(data.labels).double(), data.batch.take(data.votes).double()
     count, alike = votes.sum(1, keepdim=True), (own * votes).sum(1, keepdim=True)
     # A known row of class y has added its votes to row y and to column y of the counts. Take them out again.
     added = votes * own.sum(1, keepdim=True)
@@ -60,12 +70,13 @@ def compatibility(scene: KnownLabels) -> Iterator[Tensor]:
     correction = torch.where(own > 0, (votes * change).sum(1, keepdim=True), alike * change)
     likelihood = votes @ pairs.log().T + correction - count * (pairs.sum(1) - added - own * count).log()
     # Neighbours are not independent witnesses, so n of them count as sqrt(n).
+    # The floor keeps one rare pair of classes from ruling a class out.
     yield (likelihood / count.clamp(min=1).sqrt()).log_softmax(1).clamp_(min=-8).float()
 
 
-def predictions(scene: KnownLabels) -> Iterator[Tensor]:
+def predictions(data: KnownLabels) -> Iterator[Tensor]:
     """The classifier's mean prediction over one hop, over two, and over the whole graph."""
-    yield log_share(scene.batch.take(scene.guesses))
-    yield log_share(scene.around_rows(scene.guesses / scene.degree.clamp(min=1)))
-    usual = scene.probs.mean(0)
-    yield (usual * len(usual) + _FLOOR).log().expand(scene.batch.size, -1)
+    yield log_share(data.batch.take(data.predicted))
+    yield log_share(data.around_rows(data.predicted / data.degree.clamp(min=1)))
+    usual = data.probs.mean(0)
+    yield (usual * len(usual) + _FLOOR).log().expand(data.batch.size, -1)

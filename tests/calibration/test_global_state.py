@@ -1,5 +1,6 @@
 """A result depends on the arguments as they were at the call, and on nothing else in the process."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -8,6 +9,7 @@ import torch
 
 import calkit
 from calkit.classifiers import train_classifier
+from calkit.utils.private_draws import private_draws
 
 pytestmark = pytest.mark.filterwarnings("ignore::calkit.CalibrationWarning")
 
@@ -104,3 +106,56 @@ def test_labels_are_not_lent_to_as_many_other_items_without_edges(toy, form):
     assert torch.equal(model.predict_proba(again, toy.logits), model.predict_proba(fitted, toy.logits))
     with pytest.raises(calkit.InputError, match="not the graph that it was fitted on"):
         model.predict_proba(others, toy.logits)
+
+
+@pytest.mark.parametrize("spec", [RELEASED, "wats:max_epochs=20", "evidence"])
+def test_another_threads_draws_change_no_fit_and_are_not_repeated(toy, spec):
+    expected, stop, drawn = calibrate(spec, toy), threading.Event(), []
+
+    def draw():
+        while not stop.wait(1e-4):
+            drawn.append(torch.randint(2**62, ()).item())
+
+    (thread := threading.Thread(target=draw)).start()
+    try:
+        found = calibrate(spec, toy)
+    finally:
+        stop.set()
+        thread.join()
+    assert torch.equal(found, expected) and len(set(drawn)) == len(drawn) > 0
+
+
+def test_private_draws_are_those_of_a_seeded_default_generator():
+    def draws():
+        x, functional = torch.nn.Linear(3, 5).weight.detach(), torch.nn.functional
+        parts = [
+            x,
+            functional.dropout(x),
+            torch.rand_like(x),
+            torch.randperm(9),
+            functional.rrelu(x, training=True),
+        ]
+        return [*parts, torch.distributions.Beta(1.0, 2.0).sample(), torch.nn.init.orthogonal_(x.clone())]
+
+    torch.manual_seed(5)
+    expected, state = draws(), torch.get_rng_state()
+    with private_draws([torch.default_generator], 5):
+        found = draws()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    "form", [torch.clone, lambda x: x.numpy().copy(), lambda x: x * (x > 1), lambda x: x.double()]
+)
+@pytest.mark.parametrize("spec", ["evidence", "gets:max_epochs=2"])
+def test_features_refilled_in_place_are_refused(toy, spec, form):
+    features = form(toy.features)
+    graph = calkit.Graph(toy.edge_index, features=features)
+    model = fit(spec, toy, graph=graph)
+    features[7] = features[8] + 1
+    with pytest.raises(calkit.InputError, match="changed in place"):
+        model.predict_proba(graph, toy.logits)
+    with pytest.raises(calkit.InputError, match="changed in place"):
+        fit(spec, toy, graph=graph)
+    fit(spec, toy, graph=graph.with_features(features))

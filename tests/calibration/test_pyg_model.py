@@ -126,3 +126,89 @@ def test_refusals(data):
     del data.val_mask
     with pytest.raises(calkit.InputError, match="calibration="):
         calkit.calibrate_model(model, data)
+
+
+class Weighted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(10, 4)
+
+    def forward(self, x, edge_index, edge_weight=None):
+        weights = torch.ones(edge_index.shape[1]) if edge_weight is None else edge_weight
+        messages = self.linear(x)[edge_index[0]] * weights[:, None]
+        return torch.zeros(len(x), 4).index_add(0, edge_index[1], messages)
+
+
+class PassingOn(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *args, **kwargs):
+        return self.inner(*args, **kwargs)
+
+
+WRAPPERS = {
+    "compiled": lambda model: torch.compile(model, backend="eager"),
+    "parallel": nn.DataParallel,
+    "nested": lambda model: PassingOn(nn.DataParallel(PassingOn(model))),
+}
+
+
+@pytest.mark.filterwarnings("ignore::calkit.CalibrationWarning")
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+@pytest.mark.parametrize("takes_data", [False, True])
+def test_a_wrapper_changes_nothing(data, wrap, takes_data):
+    data.edge_weight = 3 * torch.rand(data.num_edges)
+    model = Adapter(Weighted()) if takes_data else Weighted()
+    expected = calkit.calibrate_model(model, data, "ts").calibrator.temperature
+    assert calkit.calibrate_model(wrap(model), data, "ts").calibrator.temperature == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("ignore::calkit.CalibrationWarning")
+def test_weights_under_another_name_are_not_dropped(data):
+    from torch_geometric.nn import GCN, GraphSAGE
+
+    data.edge_attr = torch.rand(data.num_edges)
+    for model in (Weighted(), nn.DataParallel(Weighted()), GCN(10, 4, 1)):
+        with pytest.raises(calkit.InputError, match=r"inputs=\(data.x, data.edge_index, data.edge_attr\)"):
+            calkit.calibrate_model(model, data)
+    calkit.calibrate_model(GraphSAGE(10, 4, 1), data, "ts")
+
+
+class Dense(Adapter):
+    def forward(self, x, adjacency):
+        return adjacency @ self.model(x)
+
+
+@pytest.mark.filterwarnings("ignore::calkit.CalibrationWarning")
+@pytest.mark.parametrize("form", ["adjacency", "its square", "none"])
+def test_the_graph_of_data_is_used_without_an_edge_index(data, toy, form):
+    adjacency = toy.graph.normalized.to_dense()
+    inputs = {
+        "adjacency": (data.x, adjacency),
+        "its square": (data.x, adjacency @ adjacency),
+        "none": (data.x,),
+    }
+    model = nn.Linear(10, 4) if form == "none" else Dense(nn.Linear(10, 4))
+    logits, nodes = model(*inputs[form]).detach(), {"calibration": toy.calibration, "train": toy.train}
+    expected = (
+        calkit.calibrator("evidence").fit(toy.graph, logits, data.y, **nodes).predict_proba(toy.graph, logits)
+    )
+    calibrated = calkit.calibrate_model(model, data, inputs=inputs[form])
+    torch.testing.assert_close(calibrated(*inputs[form]).exp(), expected)
+
+
+def test_a_model_that_fails_on_the_usual_arguments_shows_the_way(data):
+    with pytest.raises(calkit.InputError, match=r"(?s)failed on \(data.x, data.edge_index\).*inputs="):
+        calkit.calibrate_model(Dense(nn.Linear(10, 4)), data)
+
+
+def test_a_checkpoint_holds_the_calibration(data, tmp_path):
+    calibrated = calkit.calibrate_model(trained(data), data)
+    torch.save(nn.ModuleDict({"net": calibrated}).state_dict(), tmp_path / "checkpoint.pt")
+    blank = calkit.CalibratedModel(trained(data), calkit.calibrator("ts"))
+    nn.ModuleDict({"net": blank}).load_state_dict(torch.load(tmp_path / "checkpoint.pt"))
+    assert blank(data.x, data.edge_index).equal(calibrated(data.x, data.edge_index))
+    blank.load_state_dict(calibrated.model.state_dict(prefix="model."))
+    assert blank(data.x, data.edge_index).equal(calibrated(data.x, data.edge_index))

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize
+from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import cross_entropy
 
 import calkit
@@ -14,7 +15,9 @@ from calkit.classifiers import train_classifier
 from calkit.data import load_dataset, random_split
 from calkit.data.splits import published_split
 from calkit_plugins.evidence.keep_predictions import keep_answers
-from calkit_plugins.evidence.stacking import Group, stack
+from calkit_plugins.evidence.stacking import Group, Targets, stack
+
+KEEPING = "evidence:rerank=false"
 
 
 def fitted(toy, spec="evidence", **changes):
@@ -54,22 +57,24 @@ def noise_problem(seed, classes=4, calibration=100, nodes=1500):
     }
 
 
-def test_it_keeps_predictions_and_beats_temperature_scaling(toy):
-    assert fitted(toy).predict_proba(toy.graph, toy.logits).argmax(1).equal(toy.logits.argmax(1))
-    assert nll_ratio(toy, "evidence:rerank=true") < nll_ratio(toy) < 0.8
-    assert scores(toy, "evidence:rerank=true")["accuracy"] > scores(toy, "ts")["accuracy"] + 0.1
+def test_it_beats_temperature_scaling_and_keeps_predictions_if_asked(toy):
+    assert fitted(toy, KEEPING).predict_proba(toy.graph, toy.logits).argmax(1).equal(toy.logits.argmax(1))
+    assert nll_ratio(toy) < nll_ratio(toy, KEEPING) < 0.8
+    assert scores(toy, "evidence")["accuracy"] > scores(toy, "ts")["accuracy"] + 0.1
+    result = fitted(toy).predict(toy.graph, toy.logits)
+    assert result.changed.equal(result.probs.argmax(1) != toy.logits.argmax(1))
 
 
 def test_confidence_is_the_posterior_of_the_classifiers_answer(toy):
-    answers, reranking = toy.logits.argmax(1), fitted(toy, "evidence:rerank=true")
+    answers, reranking = toy.logits.argmax(1), fitted(toy)
     expected = reranking.predict_proba(toy.graph, toy.logits)[torch.arange(300), answers]
-    for model in (fitted(toy), reranking):
+    for model in (fitted(toy, KEEPING), reranking):
         torch.testing.assert_close(model.predict(toy.graph, toy.logits).confidence, expected)
     wrong = answers != toy.labels
     assert expected[wrong].median() < 0.1 and expected[~wrong].median() > 0.9
 
 
-@pytest.mark.parametrize("spec", ["evidence", "evidence:rerank=true"])
+@pytest.mark.parametrize("spec", ["evidence", KEEPING])
 def test_no_node_sees_its_own_label_or_a_test_label(spec, toy):
     model, known = fitted(toy, spec), known_of(toy)
     probs = model.predict_proba(toy.graph, toy.logits)
@@ -88,7 +93,7 @@ def test_leaving_a_label_out_does_not_reveal_it(toy):
     graph = calkit.Graph(torch.empty(2, 0, dtype=torch.int64), 300, torch.ones(300, 3))
     logits = 0.01 * torch.randn(300, 20, generator=torch.Generator().manual_seed(0))
     with pytest.warns(calkit.CalibrationWarning, match="chance"):
-        model = calkit.calibrator("evidence:rerank=true").fit(graph, logits, labels, calibration=range(60))
+        model = calkit.calibrator("evidence").fit(graph, logits, labels, calibration=range(60))
     assert cross_entropy(model.predict(graph, logits).logits[:60], labels[:60]) > 0.99 * np.log(20)
 
 
@@ -96,7 +101,7 @@ def test_it_uses_edges_between_unlike_classes(toy):
     generator = torch.Generator().manual_seed(0)
     pairs = torch.randint(300, (2, 12_000), generator=generator)
     graph = calkit.Graph(pairs[:, toy.labels[pairs[0]] == toy.labels[pairs[1]] ^ 1], 300, undirected=True)
-    assert nll_ratio(toy, "evidence:rerank=true,sources=[compatibility]", graph=graph) < 0.3
+    assert nll_ratio(toy, "evidence:sources=[compatibility]", graph=graph) < 0.3
 
 
 @pytest.mark.parametrize(("classes", "calibration"), [(2, 100), (4, 15), (4, 300), (170, 300)])
@@ -113,24 +118,30 @@ def test_it_does_without_edges_features_or_training_nodes(toy):
     assert nll_ratio(toy, train=None) < 0.85
 
 
-def test_without_a_graph_or_known_labels_it_is_temperature_scaling(toy):
+def test_without_a_graph_it_stays_near_temperature_scaling_where_that_is_right(toy):
     expected = fitted(toy, "ts").predict_proba(None, toy.logits)
-    torch.testing.assert_close(fitted(toy, graph=None).predict_proba(None, toy.logits), expected)
+    probs = fitted(toy, graph=None).predict_proba(None, toy.logits)
+    torch.testing.assert_close(probs, expected, rtol=0, atol=0.05)
+
+
+def test_without_known_labels_it_uses_the_sources_that_read_none(toy):
     unlabelled = fitted(toy).predict_proba(toy.graph, toy.logits, known=torch.full((300,), -1))
-    torch.testing.assert_close(unlabelled, expected, rtol=0, atol=1e-3)
+    expected = fitted(toy, "evidence:sources=[predictions]").predict_proba(toy.graph, toy.logits)
+    assert (unlabelled - expected).abs().mean() < 0.02
+    assert calkit.evaluate(toy.labels, probs=unlabelled, nodes=toy.test)["nll"] < scores(toy, "ts")["nll"]
 
 
 def test_it_serves_several_labels_per_node(toy):
     labels, logits = torch.eye(4)[toy.labels].long(), toy.logits - 0.5
     nll = {}
-    for name in ("ts", "evidence"):
+    for name in ("ts", KEEPING):
         model = calkit.calibrator(name).fit(
             toy.graph, logits, labels, calibration=range(160), multilabel=True
         )
         probs = model.predict_proba(toy.graph, logits)
         assert (probs > 0.5).equal(logits > 0)
         nll[name] = calkit.evaluate(labels, probs=probs, nodes=toy.test, multilabel=True)["nll"]
-    assert nll["evidence"] < nll["ts"]
+    assert nll[KEEPING] < nll["ts"]
 
 
 def test_another_graph_needs_its_own_labels_in_any_order(toy):
@@ -148,7 +159,7 @@ def test_a_saved_file_holds_labels_only_if_asked(toy, tmp_path):
     model, path = fitted(toy), tmp_path / "model.safetensors"
     expected = model.predict_proba(toy.graph, toy.logits)
     model.save(path)
-    assert sum(tensor.numel() for tensor in safetensors.torch.load_file(path).values()) < 50
+    assert sum(tensor.numel() for tensor in safetensors.torch.load_file(path).values()) < 100
     with pytest.raises(calkit.InputError, match="known="):
         calkit.load(path).predict_proba(toy.graph, toy.logits)
     assert calkit.load(path).predict_proba(toy.graph, toy.logits, known=known_of(toy)).equal(expected)
@@ -172,9 +183,30 @@ def test_pooling_is_the_nearest_distribution_with_the_answer_on_top(logits, tie)
         tol=1e-12,
     ).x
     expected = torch.tensor([0, *nearest]).float().softmax(0)
-    torch.testing.assert_close(keep_answers(log_probs, first, 0).softmax(1)[0], expected, rtol=0, atol=1e-3)
+    torch.testing.assert_close(
+        keep_answers(log_probs, first, 0, room=0).softmax(1)[0], expected, rtol=0, atol=1e-3
+    )
     kept = keep_answers(log_probs, first, tie)[0]
     assert (kept[0] > kept[1:]).all()
+
+
+@given(st.floats(0, 2), st.sampled_from([0, 1]))
+def test_kept_predictions_rise_strictly_with_the_posterior(tie, answer):
+    log_probs = torch.stack([torch.zeros(2001), torch.linspace(-9, 9, 2001)], dim=1).log_softmax(1)
+    positive = keep_answers(log_probs, torch.full((2001, 1), answer), tie).softmax(1)[:, 1]
+    assert (positive.diff() > 0).all() and ((positive > 0.5) == answer).all()
+
+
+def test_stacking_with_class_shifts_and_weights_is_logistic_regression():
+    generator = torch.Generator().manual_seed(0)
+    x, weights = torch.randn(20_000, generator=generator), torch.randint(1, 4, (20_000,), generator=generator)
+    labels = torch.bernoulli((1.5 * x - 2).sigmoid(), generator=generator).long()
+    column = torch.stack([0 * x, x], dim=1)
+    (slope, shifts), _ = stack(0 * column, [Group([column], 1.0)], Targets(labels, weights.float()), 1.0)
+    oracle = LogisticRegression().fit(x[:, None], labels, weights)
+    assert (slope.item(), shifts.diff().item()) == pytest.approx(
+        (oracle.coef_[0, 0], oracle.intercept_[0]), abs=0.01
+    )
 
 
 def test_stacking_finds_the_weights_that_made_the_labels():
@@ -182,11 +214,11 @@ def test_stacking_finds_the_weights_that_made_the_labels():
     offset, *columns = torch.randn(4, 20_000, 3, generator=generator)
     logits = offset + 0.8 * columns[0] - 0.5 * columns[1]
     labels = logits.softmax(1).multinomial(1, generator=generator)[:, 0]
-    (weights,), trust = stack(offset, [Group(columns, 0.25)], labels)
+    (weights,), trust = stack(offset, [Group(columns, 0.25)], Targets(labels))
     torch.testing.assert_close(weights, torch.tensor([0.8, -0.5, 0]), rtol=0, atol=0.03)
     assert trust > 0.999
-    assert stack(offset, [Group(columns, 0.25, signed=False)], labels)[0][0][1] == 0
-    assert stack(logits, [Group(columns, 0.25)], labels)[1] < 0.01
+    assert stack(offset, [Group(columns, 0.25, signed=False)], Targets(labels))[0][0][1] == 0
+    assert stack(logits, [Group(columns, 0.25)], Targets(labels))[1] < 0.01
 
 
 @pytest.mark.gpu

@@ -84,7 +84,7 @@ def test_ridge_is_a_regression_refitted_without_the_row(monkeypatch):
     monkeypatch.setattr(lookalikes, "CHUNK", 16)
     context = small_context(2, sparse=False)
     features = context.graph.features[:, :9]
-    ours = lookalikes.ridge(KnownLabels(Batch(context)), features.__getitem__, 0.5)
+    ours = lookalikes.ridge(KnownLabels(Batch(context)), lookalikes.Basis("nine", features.__getitem__), 0.5)
     design = torch.cat([features, torch.ones(NODES, 1)], dim=1)
     for node in range(10):
         others = hidden(context.known, node) >= 0
