@@ -12,6 +12,7 @@ from calkit.calibration.loading import load_calibrator
 from calkit.graph import Graph
 from calkit.registry import registry_with
 from calkit.task import Task
+from calkit.utils import frames
 
 
 def calibrator(spec: str, /, *, plugins: Iterable[Any] = (), **options: Any) -> Calibrator:
@@ -39,13 +40,14 @@ def cross_validate(
     train: Any = None,
     probs: Any = None,
     weights: Any = None,
+    groups: Any = None,
     multilabel: bool = False,
     plugins: Iterable[Any] = (),
 ) -> dict[str, Any]:
     """Whether a calibrator helps on nodes that it has not seen. If it is an object, it stays as it is.
 
-    The other arguments are `fit`'s. The result has the scores "before" and "after", their "intervals"
-    and a "verdict"; docs/calibrators.md lists all its keys.
+    The other arguments are `fit`'s and `evaluate`'s. The result has the scores "before" and "after", their
+    "intervals" and a "verdict"; docs/calibrators.md lists all its keys.
     """
     from calkit.calibration.cross_validation import hold_out
     from calkit.calibration.verdict import judge
@@ -54,4 +56,5 @@ def cross_validate(
         calibrator if isinstance(calibrator, Calibrator) else registry_with(plugins).calibrator(calibrator)
     )
     examples = Examples.of(Task.of(multilabel), graph, logits, probs, labels, calibration, train, weights)
-    return judge(model, hold_out(model, examples))
+    (groups,) = frames.aligned(logits if probs is None else probs, groups=groups)
+    return judge(model, hold_out(model, examples), groups)

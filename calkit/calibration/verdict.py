@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from calkit.calibration.calibrator import Calibrator
 from calkit.calibration.cross_validation import HeldOut
 from calkit.calibration.examples import Examples
+from calkit.errors import InputError
 from calkit.metrics import evaluate
 from calkit.nn.context import Shapes
 from calkit.utils.torch_state import seeded
@@ -21,10 +23,15 @@ _ROUNDING = 1e-3  # likewise: a smaller change counts as none, however sure it i
 _FEWEST_ROWS = 30  # with fewer, an interval is not to be trusted
 
 
-def judge(model: Calibrator, held: HeldOut) -> dict[str, Any]:
-    """The result of `calkit.cross_validate`."""
+def judge(model: Calibrator, held: HeldOut, groups: Any = None) -> dict[str, Any]:
+    """The result of `calkit.cross_validate`. `groups` has a name for each node."""
     data, tables = held.examples, {"before": held.before, "after": held.after}
-    scores = {name: evaluate(**held.arguments(logits)) for name, logits in tables.items()}
+    if groups is not None:
+        groups = groups.cpu() if isinstance(groups, Tensor) else groups
+        if len(groups) != len(data.labels):
+            raise InputError(f"groups has {len(groups)} entries, but there are {len(data.labels)} nodes.")
+        groups = np.asarray(groups, dtype=object)[held.rows.cpu().numpy()].tolist()
+    scores = {name: evaluate(**held.arguments(logits), groups=groups) for name, logits in tables.items()}
     samples = {name: _jackknife(held, logits) for name, logits in tables.items()}
     intervals = {
         name: {key: _interval(scores[name][key], values, 0) for key, values in samples[name].items()}

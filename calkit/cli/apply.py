@@ -23,6 +23,14 @@ Suspects = Annotated[
     int | None,
     typer.Option(min=1, metavar="N", help="Print the N nodes where the classifier is most likely wrong."),
 ]
+Prior = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SHARES",
+        help="The class shares here, if they are not those of the calibration nodes: "
+        "0.99,0.01 or fraud=0.01, or estimate.",
+    ),
+]
 
 
 def apply(
@@ -34,6 +42,7 @@ def apply(
     features: files.Features = None,
     train: files.Train = None,
     known: files.Known = None,
+    prior: Prior = None,
     out: Out = None,
     suspects: Suspects = None,
     directed: files.Directed = False,
@@ -73,18 +82,41 @@ def apply(
         writers.check_ids_fit(out, data.nodes.ids)
     with calkit.use_backend(backend.value):
         result = calibrator.predict(
-            data.graph, data.logits, probs=data.probs, train=data.train, known=data.known
+            data.graph,
+            data.logits,
+            probs=data.probs,
+            train=data.train,
+            known=data.known,
+            prior=_shares(prior, data.class_names, calibrator.multilabel),
         )
     predictions = Predictions.of(result, data)
     if out is not None:
         writers.write_predictions(out, predictions)
-    files.tell(
-        data,
-        quiet,
-        f"Calibration changed {result.changed.sum():,} of {result.changed.numel():,} predictions.",
-    )
+    notes = [f"Calibration changed {result.changed.sum():,} of {result.changed.numel():,} predictions."]
+    if result.prior is not None:
+        pairs = zip(data.class_names, result.prior.tolist(), strict=True)
+        notes.append(f"The class shares are {', '.join(f'{name}={share:.3g}' for name, share in pairs)}.")
+    files.tell(data, quiet, *notes)
     if suspects is not None:
         typer.echo(writers.as_text(predictions.suspects(suspects)), nl=False)
+
+
+def _shares(prior: str | None, class_names: list[str], multilabel: bool) -> str | list[float] | None:
+    """Shares in the order of the classes. One class may be left out of named ones, and gets the rest."""
+    if prior in (None, "estimate"):
+        return prior
+    items = [[part.strip() for part in item.rpartition("=")[::2]] for item in str(prior).split(",")]
+    try:
+        named = {name: float(share) for name, share in items}
+    except ValueError:
+        raise InputError(
+            f"--prior takes shares such as 0.99,0.01 or fraud=0.01, or estimate, not {prior!r}."
+        ) from None
+    if named.keys() == {""}:
+        return [float(share) for _, share in items]
+    if named.keys() - class_names or len(named) < max(len(items), len(class_names) - (not multilabel)):
+        raise InputError(f"--prior must name each of these once: {', '.join(class_names)}.")
+    return [named.get(name, 1 - sum(named.values())) for name in class_names]
 
 
 def _require_suitable(

@@ -1,6 +1,7 @@
 """`calkit evaluate`: scores for predictions in files."""
 
 import json
+from typing import Any
 
 from calkit.cli import files
 from calkit.cli.options import Json
@@ -14,6 +15,9 @@ def evaluate(
     labels: files.Labels,
     nodes: files.Scored = None,
     edges: files.Edges = None,
+    weights: files.Weights = None,
+    groups: files.Groups = None,
+    report: files.Report = None,
     classes: files.Classes = None,
     directed: files.Directed = False,
     multilabel: files.Multilabel = False,
@@ -24,29 +28,37 @@ def evaluate(
     import torch
 
     import calkit
+    from calkit.task import Task
 
     files.require_scores(logits, probs)
+    paths: dict[str, Any] = {
+        "logits": logits,
+        "probs": probs,
+        "labels": labels,
+        "test": nodes,
+        "edges": edges,
+    }
+    paths |= {"weights": weights, "groups": groups}
+    files.protect(report, paths.values())
     data = calkit.io.load_inputs(
-        logits=logits,
-        probs=probs,
-        labels=labels,
-        test=nodes,
-        edges=edges,
-        directed=directed,
-        multilabel=multilabel,
-        class_names=files.class_list(classes),
+        **paths, directed=directed, multilabel=multilabel, class_names=files.class_list(classes)
     )
     if nodes is None:
         with blaming(labels):
             data.require_labels(torch.arange(len(data.nodes)), " Choose the nodes to score with --nodes.")
-    scores = calkit.evaluate(
-        data.labels,
-        logits=data.logits,
-        probs=data.probs,
-        nodes=data.test,
-        graph=data.graph,
-        multilabel=multilabel,
-    )
+    chosen: dict[str, Any] = {
+        "nodes": data.test,
+        "graph": data.graph,
+        "weights": data.weights,
+        "multilabel": multilabel,
+    }
+    scores = calkit.evaluate(data.labels, logits=data.logits, probs=data.probs, groups=data.groups, **chosen)
+    if report is not None:
+        task = Task.of(multilabel)
+        drawn = calkit.report.diagnostics(
+            task.probs(task.read_scores(data.logits, data.probs)), data.labels, **chosen
+        )
+        calkit.report.write_scores_report(report, {"scores": scores}, diagnostics={"scores": drawn})
     files.tell(data, quiet)
     if as_json:
         print(json.dumps(scores, indent=2))

@@ -33,6 +33,7 @@ Train = Annotated[str | None, _file("The nodes that the classifier was trained o
 Scored = Annotated[str | None, _file("The nodes to score: ids or a mask. All by default.")]
 Weights = Annotated[str | None, _file("Sample weights: a number per node, not negative.")]
 Groups = Annotated[str | None, _file("A name per node, such as its region. Each group is scored too.")]
+Report = Annotated[Path | None, _file("Also write the scores and their diagrams to this HTML page.")]
 Directed = Annotated[bool, typer.Option("--directed", help="Do not add the reverse of each edge.")]
 Multilabel = Annotated[
     bool, typer.Option("--multilabel", help="Each column is a yes-or-no label of its own.")
@@ -48,10 +49,12 @@ def class_list(classes: str | None) -> list[str] | None:
     return None if classes is None else [name.strip() for name in classes.split(",")]
 
 
-def protect(out: Path, inputs: Iterable[str | Path | None]) -> None:
+def protect(out: Path | None, inputs: Iterable[str | Path | None]) -> None:
     from calkit.io import FileSpec
 
-    protect_inputs([out], [path for file in inputs if file for path in FileSpec.parse(file).files()])
+    protect_inputs(
+        filter(None, [out]), [path for file in inputs if file for path in FileSpec.parse(file).files()]
+    )
 
 
 def tell(data: "Inputs", quiet: bool, *more: str) -> None:

@@ -14,6 +14,9 @@ Out = Annotated[Path, typer.Option(metavar="MODEL", help="The .safetensors file 
 EmbedLabels = Annotated[
     bool, typer.Option("--embed-labels", help="Save the known labels too, so that apply needs no --known.")
 ]
+Check = Annotated[
+    bool, typer.Option(help="Cross-validate on the calibration nodes, and say whether it helped.")
+]
 
 
 def fit(
@@ -25,8 +28,12 @@ def fit(
     train: files.Train = None,
     edges: files.Edges = None,
     features: files.Features = None,
+    weights: files.Weights = None,
+    groups: files.Groups = None,
     spec: Spec = "evidence",
     out: Out,
+    check: Check = True,
+    report: files.Report = None,
     classes: files.Classes = None,
     directed: files.Directed = False,
     multilabel: files.Multilabel = False,
@@ -36,8 +43,9 @@ def fit(
     device: Device = "auto",
     backend: BackendOption = Backend.auto,
 ) -> None:
-    """Fit a calibrator to your classifier's outputs, and save it."""
+    """Fit a calibrator to your classifier's outputs, save it, and say whether it helps."""
     import calkit
+    from calkit.calibration.examples import Examples
     from calkit.ops.backend import resolve_device
     from calkit.task import Task
 
@@ -50,8 +58,12 @@ def fit(
         "train": train,
         "edges": edges,
         "features": features,
+        "weights": weights,
+        "groups": groups,
     }
     files.protect(out, [*paths.values(), *(plugins or ())])
+    files.protect(report, [*paths.values(), *(plugins or ())])
+    _require_compatible(out, check, report, groups)
     model = calkit.calibrator(spec, plugins=plugins or ())
     if multilabel:
         model.require_task(Task.of(multilabel))
@@ -60,17 +72,22 @@ def fit(
     data = calkit.io.load_inputs(
         **paths, directed=directed, multilabel=multilabel, class_names=files.class_list(classes)
     ).to(resolve_device(device))
+    task, nodes = Task.of(multilabel), (data.calibration, data.train)
+    examples = Examples.of(task, data.graph, data.logits, data.probs, data.labels, *nodes, data.weights)
     with calkit.use_backend(backend.value):
-        model.fit(
-            data.graph,
-            data.logits,
-            data.labels,
-            probs=data.probs,
-            calibration=data.calibration,
-            train=data.train,
-            multilabel=multilabel,
-        )
-    model.metadata.update(data.layout.as_metadata())
-    model.save(out, embed_labels=embed_labels)
-    files.tell(data, quiet)
-    print(f"Fitted {model.name} for {data.classes} classes, and wrote {out}.")
+        model.state = model.fit_state(examples, examples.problems())
+        model.metadata.update(data.layout.as_metadata())
+        model.save(out, embed_labels=embed_labels)
+        files.tell(data, quiet)
+        print(f"Fitted {model.name} for {data.classes} classes, and wrote {out}.", flush=True)
+        if check:
+            from calkit.cli.output.check import show_check
+
+            show_check(model, examples, data, report)
+
+
+def _require_compatible(out: Path, check: bool, report: Path | None, groups: str | None) -> None:
+    if not check and (report or groups):
+        raise InputError("--report and --groups are for the check, so they do not go with --no-check.")
+    if report is not None and report.resolve() == out.resolve():
+        raise InputError(f"--out and --report are both {out}. Give each a file of its own.")

@@ -30,7 +30,7 @@ def run(
     calibrators: Annotated[
         Names,
         _option(
-            "--calibrator -c", "SPEC", "name or name:key=value,... Repeatable. Default: ts, cagcn, gets."
+            "--calibrator -c", "SPEC", "NAME[:key=value,...]. Repeatable. Default: ts, cagcn, gets, evidence."
         ),
     ] = None,
     losses: Annotated[

@@ -14,7 +14,7 @@ from calkit.registry import Registry
 from calkit.shifts import make_trial, parse_shift
 
 DEFAULT_CLASSIFIER, DEFAULT_RUNS = "gcn", 3
-DEFAULT_CALIBRATORS, DEFAULT_WITHOUT_GRAPH = ["ts", "cagcn", "gets"], ["ts"]
+DEFAULT_CALIBRATORS, DEFAULT_WITHOUT_GRAPH = ["ts", "cagcn", "gets", "evidence"], ["ts", "evidence"]
 
 
 class Training(NamedTuple):
