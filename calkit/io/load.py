@@ -82,6 +82,8 @@ class _Job:
 
     def read(self, role: str) -> Table | Array:
         file, ids = self.specs[role], self.result.nodes.given_ids
+        if (file.value and role not in names.SPLITS) or (file.unknown and role not in _MAY_BE_UNKNOWN):
+            raise InputError("value= is for sets of nodes, and unknown= for labels and groups.")
         file.id = file.id or next((s.id for s in self.specs.values() if s.id and s.path == file.path), None)
         words = [] if ids is None or not pa.types.is_string(ids.type) else [ids]
         if role in ("labels", "known") and not self.task.multilabel:
@@ -173,7 +175,7 @@ class _Job:
         return summary
 
     def node_set(self, role: str) -> str:
-        rows = as_node_set(as_table(self.read(role)), role)
+        rows = as_node_set(self.read(role), role)
         chosen = torch.from_numpy(np.sort(self.result.nodes.join(rows)[rows.values]).astype(np.int64))
         if not len(chosen):
             raise InputError("it selects no nodes.")
@@ -207,6 +209,7 @@ class _Job:
         return result
 
 
+_MAY_BE_UNKNOWN = ("labels", "known", "groups")
 # In this order, so that the nodes are the rows of the scores, else of the features, else all that are named.
 _STEPS = {"logits": _Job.scores, "probs": _Job.scores, "features": _Job.features}
 _STEPS |= {"labels": _Job.labels, "known": _Job.labels, "edges": _Job.edges}

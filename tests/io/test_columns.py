@@ -24,7 +24,8 @@ def test_the_syntax_keeps_odd_paths_and_names(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "setting", ["ids=a", "id=a,id=b", "header=maybe", "emu", "id=emu", "skip=emu", "path=a"]
+    "setting",
+    ["ids=a", "id=a,id=b", "header=maybe", "emu", "id=emu", "skip=emu", "path=a", "value=1", "unknown=0"],
 )
 def test_a_wrong_setting_is_refused(load, setting):
     with pytest.raises(InputError, match=r"logits\.csv"):

@@ -55,6 +55,14 @@ def test_one_archive_with_the_names_of_pyg(tmp_path):
     assert_is_the_example(load_inputs(**dict.fromkeys(ARRAYS, tmp_path / "all.pt"), directed=True))
 
 
+def test_an_archives_masks_follow_its_ids_and_its_lists_hold_them(tmp_path):
+    sets = {"train_idx": ["c"], "val_mask": [True, False, False], "test_idx": ["a"]}
+    np.savez(path := tmp_path / "all.npz", logits=np.ones((3, 2)), ids=["b", "c", "a"], **sets)
+    data = load_inputs(**dict.fromkeys(("logits", "train", "calibration", "test"), path))
+    assert (data.test.tolist(), data.calibration.tolist(), data.train.tolist()) == ([0], [1], [2])
+    assert "'val_mask' of shape [3], with ids" in data.summary[2]
+
+
 def test_sparse_matrices(tmp_path):
     scipy.sparse.save_npz(tmp_path / "edges.npz", scipy.sparse.csr_array(np.transpose(ADJACENCY)))
     torch.save(torch.eye(4, 90).to_sparse(), tmp_path / "x.pt")

@@ -115,6 +115,7 @@ class Table:
     columns: list[Column]
     file: FileSpec
     blank_lines: dict[int, int] = field(default_factory=dict)  # by their place among the rows
+    array: str = ""  # describes the array that it was made of, if any
 
     def __len__(self) -> int:
         return len(self.columns[0].cells)

@@ -27,6 +27,8 @@ class Rows:
 
 
 def summary(table: Table, used: Sequence[Column], ids: Column | None = None) -> str:
+    if table.array:
+        return table.array
     read = {ids, *used}
     unused = [column for column in table.columns if column not in read]
     parts = {"ids in": [ids] if ids else [], "used": used, "left out": unused}
@@ -41,7 +43,11 @@ def as_table(content: Table | Array) -> Table:
         if values is None or values.ndim > 2 or (content.ids is not None and len(content.ids) != len(values)):
             raise InputError(f"a dense list with one entry per node or id is needed, but it has {content}.")
         columns = [Column(None, to_arrow(vector), at) for at, vector in enumerate(np.atleast_2d(values.T))]
-        content = Table(columns + ([] if content.ids is None else [Column("ids", content.ids)]), FileSpec())
+        content = Table(
+            columns + ([] if content.ids is None else [Column("ids", content.ids)]),
+            FileSpec(),
+            array=str(content),
+        )
     if not content.columns or not len(content):
         raise InputError("it has no rows of data.")
     return content
@@ -101,5 +107,7 @@ def value_column(table: Table, role: str) -> Column:
     if role in ("labels", "known") and sum(column.is_flags for column in others) > 1:
         advice = "Pass --multilabel, write the argmax of one-hot rows, or name one with FILE::COLUMN."
         raise InputError(f"it has several columns of 0 and 1. {advice}")
-    # Of two columns, the first has the ids.
-    return others[1] if len(others) == 2 and ids is None and not table.file.id else only(others, role)
+    if len(others) == 2 and ids is None and not table.file.id:
+        # The first has the ids, unless only the second could.
+        return others[0 if others[1].could_be_ids and not others[0].could_be_ids else 1]
+    return only(others, role)

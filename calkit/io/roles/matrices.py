@@ -65,7 +65,9 @@ def _value_columns(table: Table, role: str, ids: Column | None, taken: Sequence[
     """A column that the user names is used. A pattern leaves out the ids, the labels and the split."""
     named = set(table.file.use)
     gone = {ids, *(column for name in taken for column in table.matching(name))}
-    gone |= {c for c in table.columns if c.is_index or (c.is_called(names.NO_VALUE) and not c.is_fractional)}
+    gone |= {column for column in table.columns if column.is_index}
+    if role not in ("labels", "known"):
+        gone |= {c for c in table.columns if c.is_called(names.NO_VALUE) and not c.is_fractional}
     columns = [c for c in table.chosen or table.without() if c not in gone or c.name in named]
     if table.chosen:
         return columns

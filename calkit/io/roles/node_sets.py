@@ -1,6 +1,7 @@
 """Sets of nodes: a list of ids, a mask, or a column that says which set each node is in."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -8,16 +9,19 @@ import pyarrow.compute as pc
 
 from calkit.errors import InputError, listing
 from calkit.io import names
-from calkit.io.formats.table import Column, Table
-from calkit.io.roles.columns import Rows, find_ids, named_ids, only, rows_of, summary
+from calkit.io.formats.table import Array, Column, Table
+from calkit.io.roles.columns import Rows, as_table, find_ids, named_ids, only, rows_of, summary
 from calkit.io.roles.labels import Labels
 
 YES, NO = "1|true|yes|y|x", "0|false|no|n|na|nan|null|"
 
 
-def as_node_set(table: Table, role: str) -> Rows:
+def as_node_set(content: Table | Array, role: str) -> Rows:
     """For each row, whether it is in the set `role`: train, calibration or test."""
-    if len(table) == 1 and not table.has_header:
+    if isinstance(content, Array) and not _is_mask(as_table(replace(content, ids=None)).columns[0]):
+        content.ids = None  # an archive's ids go with its masks; its lists hold ids themselves
+    table = as_table(content)
+    if len(table) == 1 < len(table.columns) and not table.has_header:
         table = table.transposed()
     column = only(table.chosen or _candidates(table, role), f"{role} set")
     beside_ids = column.is_called(names.ANY_SET) and named_ids(table) not in (None, column)
@@ -40,7 +44,8 @@ def _candidates(table: Table, role: str) -> list[Column]:
         return masks
     ids = find_ids(table, others[:1])
     # A column that repeats may divide the nodes into sets.
-    for other in (c for c in others if c is not ids and (c.is_flags or not (c.could_be_ids and c.name))):
+    harmless = [c for c in others if c.name and not c.is_flags and (c.could_be_ids or c.is_fractional)]
+    for other in (column for column in others if column is not ids and column not in harmless):
         advice = f"Choose by it with FILE::{other},value=WORD, or take every row with FILE::{ids}."
         raise InputError(f"one column of ids, a mask or a split is needed, but it has {other!r}. {advice}")
     return [ids] if ids else []
