@@ -26,7 +26,7 @@ def files(toy, tmp_path):
 
 @pytest.mark.parametrize("scores", ["logits", "probs"])
 def test_own_logits_and_split_give_what_the_api_gives(run, files, toy, scores):
-    result = run(*files("labels", scores, "train", "calibration", "test"))
+    result = run(*files("labels", scores, "train", "calibration", "test"), "-c", "ts")
     model = calkit.calibrator("ts").fit(None, toy.logits, toy.labels, calibration=toy.calibration)
     expected = log_loss(
         toy.labels[toy.test], model.predict(None, toy.logits).logits[toy.test].double().softmax(1)
