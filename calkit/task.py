@@ -1,12 +1,15 @@
 """What a row of logits stands for, and how its labels look."""
 
+import math
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import logsigmoid, pad
 
+from calkit.errors import InputError
 from calkit.utils import checks
 
 Rows = Literal["node", "graph"]
@@ -32,10 +35,33 @@ class Task:
         return self.rows
 
     def read_logits(self, logits: Any) -> Tensor:
-        return checks.as_logits(logits)
+        return self._as_logits(self.merged(logits, "logits"))
 
     def read_probs(self, probs: Any) -> Tensor:
+        return self._as_probs(self.merged(probs, "probs"))
+
+    def merged(self, scores: Any, role: str) -> Tensor:
+        """An ensemble's [members, N, K] "logits" or "probs" become those of its mean probability."""
+        if isinstance(scores, list | tuple) and scores and all(isinstance(s, Tensor) for s in scores):
+            if len({member.shape for member in scores}) > 1:
+                raise InputError(f"The members' {role} differ in shape.")
+            scores = torch.stack(list(scores))
+        stack = checks.as_tensor(scores, role)
+        if stack.ndim != 3 or not len(stack):
+            return stack
+        if role == "probs":
+            return reduce(torch.add, map(self._as_probs, stack)) / len(stack)
+        return self._mean_logits(torch.stack([self._as_logits(member) for member in stack]))
+
+    def _as_logits(self, logits: Tensor) -> Tensor:
+        return checks.as_logits(logits)
+
+    def _as_probs(self, probs: Tensor) -> Tensor:
         return checks.as_probs(probs)
+
+    def _mean_logits(self, members: Tensor) -> Tensor:
+        """In log space, where a tiny probability does not round to 0."""
+        return members.log_softmax(2).logsumexp(0) - math.log(len(members))
 
     def read_scores(self, logits: Any, probs: Any) -> Tensor:
         """Logits, from whichever of the two was given."""
@@ -82,11 +108,14 @@ class MultiLabel(Task):
     def name(self) -> str:
         return "multilabel"
 
-    def read_logits(self, logits: Any) -> Tensor:
+    def _as_logits(self, logits: Tensor) -> Tensor:
         return checks.as_log_odds(logits)
 
-    def read_probs(self, probs: Any) -> Tensor:
+    def _as_probs(self, probs: Tensor) -> Tensor:
         return checks.as_fractions(probs)[0]
+
+    def _mean_logits(self, members: Tensor) -> Tensor:
+        return logsigmoid(members).logsumexp(0) - logsigmoid(-members).logsumexp(0)
 
     def read_scores(self, logits: Any, probs: Any) -> Tensor:
         checks.require_one_of(logits, probs)

@@ -79,7 +79,7 @@ def evaluated(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     finally:
         for module, training in modes.items():
             module.training = training
-    if not isinstance(output, Tensor) or output.ndim not in (1, 2):
+    if not isinstance(output, Tensor) or output.ndim not in (1, 2, 3):
         came = (
             f"the shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         )

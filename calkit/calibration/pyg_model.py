@@ -16,6 +16,7 @@ from calkit.errors import InputError
 from calkit.graph import Graph
 from calkit.graph.convert import is_pyg_data
 from calkit.registry import default_registry
+from calkit.task import Task
 
 
 class CalibratedModel(nn.Module):
@@ -53,9 +54,10 @@ class CalibratedModel(nn.Module):
         self, *args: Any, train: Any = None, known: Any = None, prior: Any = None, **kwargs: Any
     ) -> Tensor:
         """`train`, `known` and `prior` go to the calibrator, as in its `predict`."""
-        output = evaluated(self.model, args, kwargs)
+        role = "probs" if self.probs else "logits"
+        output = Task.of(self.calibrator.multilabel).merged(evaluated(self.model, args, kwargs), role)
         graph = graph_among([*args, *kwargs.values()], len(output), self.graph)
-        scores = {"probs" if self.probs else "logits": output}
+        scores = {role: output}
         result = self.calibrator.predict(graph, train=train, known=known, prior=prior, **scores)
         logits = result.logits.to(output.device)
         if not self.calibrator.multilabel and logits.numel() == output.numel():
@@ -111,9 +113,11 @@ def calibrate_model(
             f"The model failed on ({given}): {type(error).__name__}: {error}\n"
             "If it takes other arguments, pass them as inputs=(...)."
         ) from error
+    role = "probs" if probs else "logits"
+    output = Task.of(multilabel).merged(output, role)
     arguments, rows = [*args, *kwargs.values()], len(output)
     edges = unseen_edges(data, arguments, rows)
-    scores = {"probs" if probs else "logits": output}
+    scores = {role: output}
     nodes = {"calibration": calibration, "train": train, "weights": weights}
     calibrator.fit(
         graph_among(arguments, rows, edges), labels=data.y, multilabel=multilabel, **nodes, **scores

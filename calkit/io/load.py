@@ -104,7 +104,11 @@ class _Job:
         return self.result.nodes
 
     def scores(self, role: str) -> str:
-        rows, listed = as_matrix(self.read(role), role, self.taken(role)), self.result.class_names
+        content = self.read(role)
+        if isinstance(content, Array) and content.values.ndim == 3 and not content.is_sparse:
+            merged = self.task.merged(content.values, role).numpy()
+            content = replace(content, values=merged, title=f"{len(content.values)} members, each an array")
+        rows, listed = as_matrix(content, role, self.taken(role)), self.result.class_names
         self.width = max(rows.values.shape[1], self.task.fewest_columns)
         checks.require_within(self.width, checks.MAX_CLASSES, "classes")
         if listed and len(listed) != self.width:

@@ -196,7 +196,9 @@ def read_predictions(
         if graph is not None:
             frames.require_node_order(scores)
     kind = MultiLabel if task.multilabel else MultiClass
-    given, rounding = kind.convert_logits(logits) if is_logits else (task.read_probs(probs), 0.0)
+    given, rounding = (
+        kind.convert_logits(task.merged(logits, "logits")) if is_logits else (task.read_probs(probs), 0.0)
+    )
     n, classes = given.shape
     rows, weights = _chosen_rows(nodes, weights, n)
     truth = task.read_labels(labels, rows, n, classes).cpu()
