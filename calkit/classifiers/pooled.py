@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from calkit import collections
-from calkit.calibration.pyg_model import arguments_from
+from calkit.calibration.model_calls import arguments_from
 from calkit.classifiers.choice import graph_classifier
 from calkit.classifiers.classifier import Classifier
 from calkit.classifiers.loop import (

@@ -18,7 +18,7 @@ def check(
     ] = None,
     plugin: Plugins = None,
 ) -> None:
-    """Check what the given plugins register, or else all that is installed."""
+    """Check what the given plugins register, or else all that is installed but for datasets."""
     from calkit.registry import Registry
     from calkit.testing.checking import RULES, check
     from calkit.testing.rules import ConformanceError
@@ -38,8 +38,10 @@ def check(
 
 
 def _supplied(registry: "Registry") -> list[tuple[str, str]]:
-    origins = {plugin.name for plugin in registry.requested or registry.plugins}
-    return [(entry.kind, entry.name) for entry in registry.entries() if entry.origin in origins]
+    """Checking a dataset may download it, so those of installed plugins wait until they are asked for."""
+    origins = {plugin.name for plugin in registry.requested}
+    entries = [e for e in registry.entries() if (e.origin in origins if origins else e.kind != "dataset")]
+    return [(entry.kind, entry.name) for entry in entries]
 
 
 def _named(registry: "Registry", specs: list[str]) -> list[tuple[str, str]]:

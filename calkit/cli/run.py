@@ -50,6 +50,9 @@ def run(
     epochs: Annotated[
         int | None, _option("--epochs", "N", "The most epochs to train a classifier for.")
     ] = None,
+    ensemble: Annotated[
+        int | None, _option("--ensemble", "N", "Also compare an ensemble of N seeds of each classifier.")
+    ] = None,
     protocol: Annotated[
         Text,
         _option("--protocol", "NAME", "standard (default), or paper: as the GETS authors' code does it."),

@@ -1,10 +1,11 @@
 from .batches import minibatches as minibatches
 from .batches import node_features as node_features
+from .celeba import celeba_folder as celeba_folder
 from .celeba import read_celeba as read_celeba
 from .delaunay import landmark_graph as landmark_graph
 from .digits import load_digits as load_digits
 from .graphset import GraphSet as GraphSet
-from .loading import is_collection as is_collection
 from .loading import load_collection as load_collection
 from .smiles import read_smiles as read_smiles
 from .tu import read_tu as read_tu
+from .tu import tu_name as tu_name

@@ -31,6 +31,14 @@ def find_published(folder: Path, name: str) -> Path | None:
     return next((path for path in places if path.exists()), None)
 
 
+def celeba_folder(path: Path) -> Path | None:
+    """CelebA's folder, if `path` is that folder or its list_landmarks_68.txt."""
+    if path.name == LANDMARKS_68:
+        folder = path.absolute().parent
+        return folder.parent if folder.name == "Anno" else folder
+    return path if find_published(path, ATTRIBUTES) else None
+
+
 def read_celeba(folder: str | Path, *, fine: bool = False) -> GraphSet:
     """Graphs of the 5 published landmarks or, if `fine`, of those in the user's list_landmarks_68.txt.
 

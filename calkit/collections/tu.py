@@ -20,6 +20,11 @@ def tu_indicators(folder: Path) -> list[Path]:
     return sorted(path for path in found if not path.name.startswith("."))
 
 
+def tu_name(folder: Path) -> str | None:
+    """What the files of a TU dataset start with; None if the folder has none."""
+    return next((file.name.removesuffix(INDICATOR) for file in tu_indicators(folder)), None)
+
+
 def read_tu(folder: str | Path) -> GraphSet:
     """A node's features are its attributes, then its labels one-hot. Edges are made undirected."""
     indicators = tu_indicators(Path(folder))

@@ -1,9 +1,10 @@
 from .cache import cache_dir as cache_dir
 from .dataset import Dataset as Dataset
-from .generate import GENERATED as GENERATED
 from .generate import generate_dataset as generate_dataset
-from .loading import load_dataset as load_dataset
-from .loading import locate_dataset as locate_dataset
+from .loading import read_dataset as read_dataset
+from .loading import read_published as read_published
+from .resolving import load_dataset as load_dataset
+from .resolving import local_places as local_places
 from .splits import Split as Split
 from .splits import paper_split as paper_split
 from .splits import random_split as random_split

@@ -1,6 +1,6 @@
 """Generated graphs: a degree-corrected block model whose labels are partly unpredictable."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -13,17 +13,6 @@ from calkit.graph import Graph
 from calkit.utils.checks import MAX_CLASSES, MAX_EDGES, MAX_NODES, require_within
 from calkit.utils.files import atomic_path
 
-GENERATED: dict[str, dict[str, Any]] = {
-    "generated": {"nodes": 10_000, "edges": 60_000, "features": 32, "classes": 6, "noise": 0.03},
-    "generated-arxiv": {"nodes": 169_343, "edges": 2_315_598, "features": 128, "classes": 40, "noise": 0.22},
-    "generated-reddit": {
-        "nodes": 232_965,
-        "edges": 114_615_892,
-        "features": 602,
-        "classes": 41,
-        "noise": 0.06,
-    },
-}
 MODEL_VERSION = 1  # part of the cache key: raise it when the same arguments give another graph
 HOMOPHILY = 0.8  # mean share of a node's drawn edges that stay in its community
 CLASS_SEPARATION = 2.0  # length of a class's mean feature vector; each feature has unit noise

@@ -1,6 +1,5 @@
-"""From a name or a path to a `Dataset`, with the preprocessing of the chosen protocol."""
+"""From an .npz file to a `Dataset`, with the preprocessing of the chosen protocol."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -10,30 +9,29 @@ import torch
 
 from calkit.data.dataset import Dataset
 from calkit.data.download import download
-from calkit.data.generate import GENERATED, generate_dataset
 from calkit.data.npz import StoredGraph, read_npz
-from calkit.errors import InputError, suggest
 from calkit.graph import Graph
-from calkit.paper import PAPER_DATASETS, PAPER_SIZES
+from calkit.paper import PAPER_SIZES
 
-PROTOCOLS = ("standard", "paper")
 ROW_NORMALISED = ("cora", "citeseer", "pubmed")
 PAPER_WITHOUT_LOOPS = ("computers", "photo", "cs", "physics")
 PAPER_LARGEST_COMPONENT = ("cora-full", *PAPER_WITHOUT_LOOPS)
 
 
-def load_dataset(name_or_path: str | Path, protocol: str = "standard", directed: bool = False) -> Dataset:
-    """A generated graph, an .npz file, $CALKIT_DATA/NAME.npz, or one of the GETS paper's ten graphs.
+def read_dataset(path: str | Path, protocol: str = "standard", directed: bool = False) -> Dataset:
+    """An .npz file. If it has the sizes of one of the GETS paper's graphs, it is preprocessed as that one."""
+    stored = read_npz(Path(path))
+    return _prepared(stored, Path(path).stem, _recognised(stored), protocol, directed)
 
-    Edges are symmetrised unless `directed`. `protocol="paper"` preprocesses as the released GETS code does.
-    """
-    if protocol not in PROTOCOLS:
-        raise InputError(f"protocol must be 'standard' or 'paper', but it is {protocol!r}.")
-    name, path = locate_dataset(name_or_path)
-    if path is None and name in GENERATED:
-        return generate_dataset(**GENERATED[name], name=name, cache=name != "generated")
-    stored = read_npz(path or download(name))
-    paper_name = name if name in PAPER_DATASETS and not _is_path(name_or_path) else _recognised(stored)
+
+def read_published(name: str, copy: Path | None, protocol: str, directed: bool) -> Dataset:
+    """One of the GETS paper's ten graphs, which is downloaded unless there is a `copy`."""
+    return _prepared(read_npz(copy or download(name)), name, name, protocol, directed)
+
+
+def _prepared(
+    stored: StoredGraph, name: str, paper_name: str | None, protocol: str, directed: bool
+) -> Dataset:
     if protocol == "paper" and paper_name in PAPER_LARGEST_COMPONENT:
         stored = _largest_component(stored)
     features = stored.features
@@ -45,28 +43,6 @@ def load_dataset(name_or_path: str | Path, protocol: str = "standard", directed:
     masks = {part: torch.from_numpy(mask) for part, mask in stored.masks.items()}
     labels = torch.from_numpy(stored.labels)
     return Dataset(name, graph, labels, int(labels.max()) + 1, masks=masks, paper_name=paper_name)
-
-
-def locate_dataset(name_or_path: str | Path) -> tuple[str, Path | None]:
-    """The dataset's name and its file, or None for one that is generated or downloaded. Reads nothing."""
-    text, path = str(name_or_path), Path(name_or_path).expanduser()
-    if _is_path(text):
-        if not path.is_file():
-            raise InputError(f"The dataset file {text} does not exist, or is not a file.")
-        return path.stem, path
-    name, folder = _canonical(text), os.environ.get("CALKIT_DATA")
-    local = (
-        {_canonical(file.stem): file for file in Path(folder).expanduser().glob("*.npz")} if folder else {}
-    )
-    if name in local and name not in GENERATED:
-        return name, local[name]
-    if name in GENERATED or name in PAPER_DATASETS:
-        return name, None
-    names = [*GENERATED, *sorted({*PAPER_DATASETS, *local})]
-    raise InputError(
-        f"There is no dataset {text!r}.{suggest(text, names)} Give the path of an .npz file, "
-        f"or one of: {', '.join(names)}."
-    )
 
 
 def _incoming(adjacency: scipy.sparse.csr_array, directed: bool, self_loops: bool) -> scipy.sparse.csr_array:
@@ -82,16 +58,6 @@ def _recognised(stored: StoredGraph) -> str | None:
     """Which of the paper's graphs a file holds. Its name says nothing, since users' files may have any."""
     sizes = None if stored.features is None else (*stored.features.shape, stored.labels.max() + 1)
     return next((name for name, published in PAPER_SIZES.items() if published == sizes), None)
-
-
-def _is_path(name_or_path: str | Path) -> bool:
-    path = Path(name_or_path).expanduser()
-    return path.suffix.lower() == ".npz" or len(path.parts) > 1
-
-
-def _canonical(name: str) -> str:
-    """The built-in names are matched in any letter case."""
-    return name.lower() if name.lower() in (*PAPER_DATASETS, *GENERATED) else name
 
 
 def _largest_component(stored: StoredGraph) -> StoredGraph:

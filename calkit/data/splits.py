@@ -25,8 +25,12 @@ class Split(NamedTuple):
 
 def labelled_items(labels: Tensor) -> Tensor:
     """The indices of the items that have at least one label other than -1."""
+    return _is_labelled(labels).nonzero().flatten()
+
+
+def _is_labelled(labels: Tensor) -> Tensor:
     known = torch.as_tensor(labels).cpu() >= 0
-    return (known if known.ndim == 1 else known.any(dim=1)).nonzero().flatten()
+    return known if known.ndim == 1 else known.any(dim=1)
 
 
 def random_split(labels: Tensor, seed: int, cuts: tuple[float, float] = NODE_CUTS) -> Split:
@@ -44,7 +48,8 @@ def published_split(labels: Tensor, masks: Mapping[str, Tensor], run: int = 0) -
     """The labelled nodes of a dataset's own masks. Where it has several splits, the runs take turns."""
     if not masks.keys() >= {"train", "val", "test"}:
         raise InputError("The dataset has no published split (train_masks, val_masks and test_masks).")
-    chosen = (masks[part][run % len(masks[part])] & (labels >= 0) for part in ("train", "val", "test"))
+    labelled = _is_labelled(labels)
+    chosen = (masks[part][run % len(masks[part])] & labelled for part in ("train", "val", "test"))
     parts = {name: mask.nonzero().flatten() for name, mask in zip(Split._fields, chosen, strict=True)}
     return complete_split(labels, parts, seed=0)
 

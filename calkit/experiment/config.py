@@ -15,7 +15,7 @@ from calkit.registry.options import as_written
 UNCALIBRATED, NO_SHIFT = "uncalibrated", "none"  # in results, for no calibrator and for no shift
 SCORES = ("logits", "probs")
 DEFAULT_DATASET = "generated"
-MAX_RUNS, MAX_SPECS = 10_000, 10_000
+MAX_RUNS, MAX_SPECS, MAX_MEMBERS = 10_000, 10_000, 1_000
 
 
 class Files(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -50,6 +50,7 @@ class Config(msgspec.Struct, kw_only=True):
     split: Literal["random", "published"] = "random"
     classifiers: list[str] = []
     epochs: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    ensemble: Annotated[int, msgspec.Meta(ge=2, le=MAX_MEMBERS)] | None = None
     losses: list[str] = []
     calibrators: list[str] = []
     grid: dict[str, dict[str, list[Any]]] = {}
@@ -132,4 +133,5 @@ def _located(folder: Path, file: str) -> str:
 def _beside(folder: Path, name: str) -> str:
     """Tells a path from the name of a dataset or module: it has a slash, or a suffix and exists."""
     path = _located(folder, name)
-    return path if "/" in name or name.startswith("$") or ("." in name and Path(path).exists()) else name
+    has_slash = "/" in name.partition(":")[0] or Path(name).is_absolute()  # one in a SPEC's options is none
+    return path if has_slash or name.startswith("$") or ("." in name and Path(path).exists()) else name

@@ -74,7 +74,7 @@ def _require_shareable(registry: TracingRegistry, jobs: int, scheduler: str | No
 
 def _plan(config: Config, registry: TracingRegistry, store: Store, backend: str) -> list[Sweep]:
     sweeps = []
-    for source in load_sources(config):
+    for source in load_sources(config, registry):
         trainings = plan_trainings(config, registry, source)
         candidates = plan_candidates(config, registry, source)
         sweeps.append(Sweep(Executor(config, source), trainings, candidates, store, backend))

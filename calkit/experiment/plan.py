@@ -18,11 +18,24 @@ DEFAULT_CALIBRATORS, DEFAULT_WITHOUT_GRAPH = ["ts", "cagcn", "gets", "evidence"]
 
 
 class Training(NamedTuple):
-    """One classifier, whose logits all calibrators share."""
+    """One classifier or an ensemble, whose logits all calibrators share. Member 0 has the run's own seed."""
 
     classifier: str
     loss: str
     run: int
+    members: tuple[int, ...] = (0,)
+
+    @property
+    def parts(self) -> list["Training"]:
+        """Each member's own training."""
+        return [self._replace(members=(member,)) for member in self.members]
+
+    @property
+    def label(self) -> str:
+        """What results and messages call the classifier."""
+        if len(self.members) > 1:
+            return f"{self.classifier} (ensemble of {len(self.members)})"
+        return f"{self.classifier} (member {self.members[0] + 1})" if self.members[0] else self.classifier
 
 
 class Candidate(NamedTuple):
@@ -108,9 +121,10 @@ def _candidates(
 def plan_trainings(config: Config, registry: Registry, source: Source) -> list[Training]:
     split = make_trial(source.data, config.shifts, config.seed, source.split(config, 0)).split
     if source.logits:
-        if config.classifiers or config.losses or config.shifts or config.epochs:
+        if config.classifiers or config.losses or config.shifts or config.epochs or config.ensemble:
             raise InputError(
-                "--classifier, --loss, --epochs and --shift need calkit to train: leave the logits out."
+                "--classifier, --loss, --epochs, --ensemble and --shift need calkit to train: "
+                "leave the logits out."
             )
         # More runs on the same logits and split would only feign agreement.
         fixed = _same_split_again(config, source, split)
@@ -118,8 +132,10 @@ def plan_trainings(config: Config, registry: Registry, source: Source) -> list[T
         return [Training(name, GIVEN, run) for name in source.logits for run in runs]
     classifiers = config.classifiers or [DEFAULT_CLASSIFIER]
     _require_trainable(config, registry, source, classifiers)
-    axes = classifiers, config.losses or ["nll"], range(config.runs or DEFAULT_RUNS)
-    return [Training(*job) for job in dict.fromkeys(itertools.product(*axes))]
+    teams = (0,), tuple(range(config.ensemble or 1))
+    axes = classifiers, config.losses or ["nll"], teams, range(config.runs or DEFAULT_RUNS)
+    jobs = dict.fromkeys(itertools.product(*axes))
+    return [Training(classifier, loss, run, members) for classifier, loss, members, run in jobs]
 
 
 def _same_split_again(config: Config, source: Source, first: Split) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,6 +46,10 @@ class Run:
         self.tests = {NO_SHIFT: Test(self.data, self.split.test)}
         for shift, (data, items) in shifted.items():
             self.tests[shift] = Test(self.data if data is original else data.to(self.device), items)
+
+    def seed_of(self, member: int) -> int:
+        """An ensemble's later members get seeds that no other run uses."""
+        return int(np.random.SeedSequence([self.seed, member]).generate_state(1)[0]) if member else self.seed
 
     @cached_property
     def known(self) -> Tensor:

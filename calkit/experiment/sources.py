@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from calkit import collections
-from calkit.data import Dataset, Split, load_dataset, locate_dataset, paper_split
+from calkit.data import Dataset, Split, paper_split
+from calkit.data.resolving import resolve
 from calkit.data.splits import complete_split, published_split
 from calkit.errors import CalibrationWarning, InputError
 from calkit.experiment.config import DEFAULT_DATASET, SCORES, Config
 from calkit.io import FileSpec, Inputs, load_inputs
+from calkit.registry import Registry
 from calkit.task import Task
 
 if TYPE_CHECKING:
@@ -46,16 +48,15 @@ class Source:
         return None
 
 
-def load_sources(config: Config) -> list[Source]:
+def load_sources(config: Config, registry: Registry) -> list[Source]:
     if config.files.given():
-        return [_own_source(config)]
+        return [_own_source(config, registry)]
     if config.classes or config.multilabel:
         raise InputError("--classes and --multilabel describe your own files: pass --labels too.")
     typed = list(dict.fromkeys(config.datasets or [DEFAULT_DATASET]))
-    for name in typed:
-        if not collections.is_collection(name):
-            locate_dataset(name)  # a misspelt name is reported before anything is downloaded
-    loaded = [_load(name, config) for name in typed]
+    # All are resolved first, so that a misspelt name is reported before anything is downloaded.
+    resolved = [resolve(registry, name) for name in typed]
+    loaded = [each.load(config.protocol, config.directed) for each in resolved]
     names = [data.name for data in loaded]
     return [
         Source(data.name if names.count(data.name) == 1 else name, data)
@@ -63,13 +64,7 @@ def load_sources(config: Config) -> list[Source]:
     ]
 
 
-def _load(name: str, config: Config) -> "Data":
-    if collections.is_collection(name):
-        return collections.load_collection(name)
-    return load_dataset(name, config.protocol, config.directed)
-
-
-def _own_source(config: Config) -> Source:
+def _own_source(config: Config, registry: Registry) -> Source:
     _require_enough_files(config)
     scores: list[tuple[str, Any]] = [(role, file) for role, file in config.files.each() if role in SCORES]
     others: dict[str, Any] = {role: file for role, file in config.files.each() if role not in SCORES}
@@ -87,7 +82,7 @@ def _own_source(config: Config) -> Source:
             stacklevel=1,
         )
     if inputs.labels is None:
-        data = _dataset_of(inputs, config)
+        data = _dataset_of(inputs, config, registry)
     else:
         name = FileSpec.parse(others.get("edges") or others["labels"]).path.stem
         data = Dataset(name, inputs.graph, inputs.labels, inputs.classes)  # type: ignore[arg-type]
@@ -135,9 +130,9 @@ def _require_enough_files(config: Config) -> None:
         raise InputError("Pass either --split published or a split of your own.")
 
 
-def _dataset_of(inputs: Inputs, config: Config) -> "Data":
+def _dataset_of(inputs: Inputs, config: Config, registry: Registry) -> "Data":
     """The named dataset that the user's logits belong to."""
-    data = _load(config.datasets[0], config)
+    data = resolve(registry, config.datasets[0]).load(config.protocol, config.directed)
     same_sizes = len(inputs.nodes) == len(data.labels) and inputs.classes == data.classes
     if not (same_sizes and inputs.nodes.are_positions):
         raise InputError(

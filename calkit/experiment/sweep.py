@@ -33,7 +33,13 @@ class Sweep:
 
     @property
     def size(self) -> int:
-        return len(self.trainings) * (len(self.candidates) + (not self.executor.source.logits))
+        return len(self._parts) + len(self.trainings) * len(self.candidates)
+
+    @cached_property
+    def _parts(self) -> list[Training]:
+        """The models to train. An ensemble shares its first member with the single classifier."""
+        parts = (part for training in self.trainings for part in training.parts)
+        return [] if self.executor.source.logits else list(dict.fromkeys(parts))
 
     @cached_property
     def _key(self) -> str:
@@ -41,16 +47,13 @@ class Sweep:
         return digest(self.executor.source, settings, self.backend, code_digest(), str(torch.__version__))
 
     def perform(self, workers: Workers, steps: Steps) -> None:
-        if not self.executor.source.logits:
-            self._finish(self._training_jobs(), workers, steps)
+        if self._parts:
+            self._finish((Job(digest(self._key, part), part) for part in self._parts), workers, steps)
         self._finish(self._cell_jobs(steps), workers, steps)
-
-    def _training_jobs(self) -> Iterator[Job]:
-        return (Job(digest(self._key, training), training) for training in self.trainings)
 
     def _cell_jobs(self, steps: Steps) -> Iterator[Job]:
         for training in self.trainings:
-            if (training, None) in self.errors:
+            if self._error(training, None):
                 steps.skip(len(self.candidates))
                 continue
             logits = self._logits(training)
@@ -59,7 +62,15 @@ class Sweep:
                 Job(digest(key, candidate), training, candidate, logits) for candidate in self.candidates
             )
 
+    def _error(self, training: Training, spec: str | None) -> str | None:
+        """An ensemble's training fails with any of its members'."""
+        keys = [(training, spec)] if spec else [(part, None) for part in training.parts]
+        return next((self.errors[key] for key in keys if key in self.errors), None)
+
     def _logits(self, training: Training) -> Logits:
+        if len(training.members) > 1:
+            members, task = [self._logits(part) for part in training.parts], self.executor.source.task
+            return {shift: task.read_logits([each[shift] for each in members]) for shift in members[0]}
         given = self.executor.source.logits.get(training.classifier)
         logits = self.store.logits(digest(self._key, training)) if given is None else {NO_SHIFT: given}
         if logits is None:
@@ -91,22 +102,30 @@ class Sweep:
             steps.finish(self._describe(*name) + " failed" * (outcome.record is None))
 
     def _describe(self, training: Training, spec: str | None) -> str:
-        model = "".join(f", {name}" for name in (training.classifier, training.loss) if name != GIVEN)
+        model = "".join(f", {name}" for name in (training.label, training.loss) if name != GIVEN)
         return f"{self.executor.source.name}{model}, run {training.run}: {spec or 'training'}"
 
     def results(self) -> dict[str, list[Record]]:
         """Rows, curves and failures, in the order of the grid however the jobs were scheduled."""
         rows, curves, failures = [], [], []
         for training in self.trainings:
-            names = {"dataset": self.executor.source.name, **training._asdict()}
-            trained = self.records.get((training, None), {})
+            names: Record = {"dataset": self.executor.source.name, "classifier": training.label}
+            names |= {"loss": training.loss, "run": training.run}
+            trained = self._trained(training)
             curves += [names | curve for curve in trained.get("curves", ())]
             for spec in (None, *(candidate.spec for candidate in self.candidates)):
-                if error := self.errors.get((training, spec)):
+                if error := self._error(training, spec):
                     failures.append(names | {"calibrator": spec, "error": error})
                 elif spec and (cell := self.records.get((training, spec))):
                     rows += [names | row for row in self._rows(spec, cell, trained)]
         return {"rows": rows, "curves": curves, "failures": failures}
+
+    def _trained(self, training: Training) -> Record:
+        """An ensemble costs its members' time together, and has no learning curve."""
+        records = [self.records.get((part, None), {}) for part in training.parts]
+        if len(records) == 1:
+            return records[0]
+        return {"train_seconds": sum(record.get("train_seconds", 0) for record in records)}
 
     def _rows(self, spec: str, cell: Record, trained: Record) -> list[Record]:
         shared = {

@@ -42,7 +42,7 @@ class LearningCurves:
 def train(run: Run, training: Training) -> tuple[Record, Logits]:
     watcher = LearningCurves(run)
     with measured(run.device) as cost:
-        module = _fit(run, training, watcher if run.config.shifts else None)
+        module = _fit(run, training, watcher if run.config.shifts and training.members == (0,) else None)
     logits = {
         shift: module(test.graph or test.data).detach().cpu().contiguous()
         for shift, test in run.tests.items()
@@ -60,7 +60,7 @@ def _fit(run: Run, training: Training, on_epoch: LearningCurves | None) -> Modul
         "train": split.train,
         "validation": split.calibration,
         "loss": loss.to(run.device),
-        "seed": run.seed,
+        "seed": run.seed_of(*training.members),
         "protocol": config.protocol,
         "epochs": config.epochs,
         "on_epoch": on_epoch,

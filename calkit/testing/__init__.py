@@ -1,6 +1,13 @@
 """Checks that a plugin keeps its contract. docs/reference.md lists the rules."""
 
-from calkit.testing.checking import check_calibrator, check_classifier, check_expert, check_gate, check_loss
+from calkit.testing.checking import (
+    check_calibrator,
+    check_classifier,
+    check_dataset,
+    check_expert,
+    check_gate,
+    check_loss,
+)
 from calkit.testing.rules import ConformanceError, Failure
 
 __all__ = [
@@ -8,6 +15,7 @@ __all__ = [
     "Failure",
     "check_calibrator",
     "check_classifier",
+    "check_dataset",
     "check_expert",
     "check_gate",
     "check_loss",

@@ -8,7 +8,7 @@ from calkit.registry import Registry
 from calkit.registry.discovery import plugin_of
 from calkit.registry.kinds import Factory
 from calkit.registry.options import unwrapped
-from calkit.testing import calibrator_rules, classifier_rules, loss_rules, mixture_rules
+from calkit.testing import calibrator_rules, classifier_rules, dataset_rules, loss_rules, mixture_rules
 from calkit.testing.rules import ConformanceError, Subject, failures_of
 
 RULES = {
@@ -17,6 +17,7 @@ RULES = {
     "calibrator": calibrator_rules.RULES,
     "loss": loss_rules.RULES,
     "classifier": classifier_rules.RULES,
+    "dataset": dataset_rules.RULES,
 }
 
 
@@ -43,6 +44,11 @@ def check_loss(loss: str | Factory, /, *, plugins: Iterable[Any] = (), **options
 def check_classifier(classifier: str | Factory, /, *, plugins: Iterable[Any] = (), **options: Any) -> None:
     """Raises ConformanceError unless the classifier, a registered SPEC or a factory, keeps every rule."""
     check(Registry(plugins), "classifier", classifier, **options)
+
+
+def check_dataset(dataset: str | Factory, /, *, plugins: Iterable[Any] = (), **options: Any) -> None:
+    """Raises ConformanceError unless the dataset, a registered SPEC or a factory, keeps every rule."""
+    check(Registry(plugins), "dataset", dataset, **options)
 
 
 def check(registry: Registry, kind: str, what: str | Factory, /, **options: Any) -> None:

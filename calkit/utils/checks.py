@@ -271,12 +271,12 @@ def _whole_labels(table: Tensor, name: str) -> Tensor:
     return values.masked_fill(values == _IGNORE_INDEX, UNKNOWN) if is_signed else values
 
 
-def as_known(known: Any, n: int, classes: int) -> Tensor:
+def as_known(known: Any, n: int, classes: int, name: str = "known") -> Tensor:
     """[N] labels with -1 where unknown."""
-    table = as_tensor(known, "known")
+    table = as_tensor(known, name)
     if table.numel() != n or table.ndim > 2:
-        raise InputError(f"known has the shape {list(table.shape)}, but there are {n} nodes.")
-    return _labels_within(table.reshape(n), None, UNKNOWN, classes - 1, "known").clone()
+        raise InputError(f"{name} has the shape {list(table.shape)}, but there are {n} nodes.")
+    return _labels_within(table.reshape(n), None, UNKNOWN, classes - 1, name).clone()
 
 
 def as_weights(weights: Any, rows: Tensor | None, n: int) -> Tensor:

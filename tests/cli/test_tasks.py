@@ -49,7 +49,7 @@ def test_the_shifted_graphs_affect_only_their_own_scores(graphs, monkeypatch):
     def nll_by_test_set(scale):
         other = replace(graphs, graph=graphs.graph.with_features(scale * graphs.graph.features))
         data = replace(graphs, other_resolution=other)
-        monkeypatch.setattr(calkit.collections, "load_collection", lambda name: data)
+        monkeypatch.setattr(calkit.collections, "load_digits", lambda fine: data)
         config = Config(datasets=["digits"], losses=["maxent"], shifts=["resolution"], epochs=3, runs=1)
         return {
             row["shift"]: row["nll"] for row in run_experiment(config)["rows"] if row["calibrator"] == "ts"

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import calkit
-from calkit.collections import GraphSet, is_collection, load_collection, node_features, read_smiles, read_tu
+from calkit.collections import GraphSet, load_collection, node_features, read_smiles, read_tu
 
 MOLECULES = "toxic,name,smiles,sweet\n1,ethanol,CCO,\n0,benzene,c1ccccc1,1\n,salt,[Na+].[Cl-],0\n"
 
@@ -131,17 +131,18 @@ def test_tox21(data_dir):
 
 def test_names_and_paths(tu_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("CALKIT_DATA", str(tmp_path))
-    assert all(map(is_collection, ["digits", "tiny", "celeba", "absent.csv", tu_folder]))
-    assert not any(map(is_collection, ["cora", "generated", "absent", "some/graph.npz"]))
+    assert load_collection("tiny").labels.equal(load_collection(tu_folder).labels)
     for name, message in [
         ("celeba", "not downloaded"),
+        ("reddit", "use calkit.data.load_dataset"),
         (tmp_path, "is no dataset"),
         ("absent.csv", "absent.csv"),
     ]:
         with pytest.raises(calkit.InputError, match=message):
             load_collection(name)
     (tmp_path / "tiny.npz").touch()
-    assert not is_collection("tiny")
+    with pytest.raises(calkit.InputError, match=r"tiny\.npz has a label for each node"):
+        load_collection("tiny")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,13 @@ from calkit.nn import centred_logits
 from calkit.testing import ConformanceError
 from calkit.testing.checking import RULES
 
+ON_PYG = [
+    ("expert", "sage"),
+    ("classifier", "deep_sage"),
+    ("classifier", "pooled_gcn"),
+    ("dataset", "karate"),
+]
+
 
 def check(kind, *arguments, **options):
     getattr(calkit.testing, f"check_{kind}")(*arguments, **options)
@@ -22,9 +29,10 @@ def check(kind, *arguments, **options):
     [
         pytest.param(entry.kind, entry.name, marks=[pytest.mark.slow] * (entry.kind == "calibrator"))
         for entry in calkit.Registry(EXAMPLES).entries()
-        if entry.name != "sage"
+        if (entry.kind, entry.name) not in ON_PYG and entry.kind != "dataset"
     ]
-    + [pytest.param("expert", "sage", marks=pytest.mark.pyg)],
+    + [pytest.param(*entry, marks=pytest.mark.pyg) for entry in ON_PYG]
+    + [("dataset", "generated")],
 )
 def test_built_ins_and_examples_conform(kind, name):
     check(kind, name, plugins=EXAMPLES)

@@ -1,0 +1,1 @@
+"""The built-in datasets and their file formats."""
