@@ -16,7 +16,10 @@ _SURE = 4  # standard errors, before labels are called wrong
 _WRONG_BELOW = 0.5  # of the way from chance to the agreement that the classifier's confidence promises
 _LOPSIDED = 1.2  # how many times as often one class must surely be labelled as another
 _COUNT_MARGIN = 1.25  # 2.5 standard errors of a count's square root
+_MISCOUNT = 0.08  # of all nodes: by so many a classifier may misjudge the size of a class
 _NO_SUPPORT, _FULL_SUPPORT = 0.5, 0.8  # a column's agreement, as a share of that in the fit
+_FLAT = 1e-5  # the usual entry of a column that has no content
+_DRIFT = 0.05  # by how much a correlation may change when a graph grows
 _WEAKEST = 0.1  # a correlation below it in the fit is not tested
 
 
@@ -40,7 +43,8 @@ class Agreement:
         """[sources' columns, 2]: the correlations, less and plus two standard errors."""
         found = torch.stack(self.found[1:])
         margin = 2 * (1 - found**2) / found.new_tensor([len(rows) for rows in self.rows]).sqrt()
-        return (found - margin).nan_to_num(neginf=0), found + margin
+        # A flat column, as diffusion gives on a dense graph, says nothing and so cannot disagree.
+        return (found - margin).nan_to_num(0, neginf=0), (found + margin).nan_to_num(1, posinf=1)
 
 
 def _some(rows: Tensor, classes: int) -> Tensor:
@@ -51,10 +55,10 @@ def _some(rows: Tensor, classes: int) -> Tensor:
 
 
 def _direction(table: Tensor) -> Tensor:
-    """Without what all rows or all classes share, and of length 1."""
+    """Without what all rows or all classes share, and of length 1. NaN if nothing but rounding is left."""
     table = table - table.mean(1, keepdim=True)
     table = table - table.mean(0)
-    return table / (table.norm() + 1e-3)  # a constant table leaves only rounding, which must stay near 0
+    return table / table.norm().where(table.norm() > _FLAT * table.numel() ** 0.5, torch.nan)
 
 
 class InputChecks(torch.nn.Module):
@@ -110,7 +114,8 @@ class InputChecks(torch.nn.Module):
         mean = own.sum(0) / counts
         error = ((own.square_().sum(0) / counts - mean**2).clamp(min=0) / counts).sqrt()
         unlike = mean + _SURE / 2 * error < self.chance.lerp(self.typical, _WRONG_BELOW)
-        return bool((unlike & (data.counts.sqrt() - _COUNT_MARGIN > data.probs.sum(0).sqrt())).any())
+        most = (data.probs.sum(0).sqrt() + _COUNT_MARGIN) ** 2 + _MISCOUNT * len(data.known)
+        return bool((unlike & (data.counts > most)).any())
 
     def _shares_to_keep(self, counts: Tensor) -> Tensor | None:
         """[K]; None unless some class is surely labelled far more often than another, relative to the fit."""
@@ -129,7 +134,7 @@ class InputChecks(torch.nn.Module):
         """
         reads = torch.tensor(self.reads_labels, device=coverage.device)
         expected = self.agreement * torch.where(reads, coverage.sqrt(), 1)[:, None]
-        ratio = torch.where(expected > _WEAKEST, agreement.bounds()[1] / expected, 1)
+        ratio = torch.where(expected > _WEAKEST, (agreement.bounds()[1] + _DRIFT) / expected, 1)
         each = ((ratio - _NO_SUPPORT) / (_FULL_SUPPORT - _NO_SUPPORT)).clamp(0, 1)
         overall, label_free = float(each.min()), float(each[:, 0].where(~reads, 1).min())
         if overall < 0.5:

@@ -111,6 +111,15 @@ def test_another_graph_of_the_same_kind_raises_no_alarm(data, n, known):
     assert nll(other, probs) < 0.95 * nll(other, other.logits.softmax(1))
 
 
+def test_a_graph_that_has_grown_dense_raises_no_alarm(data):
+    pairs = torch.randint(3000, (2, 150_000), generator=torch.Generator().manual_seed(0))
+    graph = calkit.Graph(
+        pairs[:, data.labels[pairs[0]] == data.labels[pairs[1]]], 3000, data.features, undirected=True
+    )
+    with warnings.catch_warnings(action="error", category=calkit.CalibrationWarning):
+        assert nll(data, data.model.predict_proba(graph, data.logits, known=data.known)) < data.ts
+
+
 @pytest.mark.parametrize("spec", ["evidence", "gets", "correct_smooth"])
 def test_copies_are_left_out_together(spec):
     """The features and the edges are noise, so that a copy's label would be all that they could tell."""
