@@ -127,10 +127,14 @@ class APPNP(Layers):
 
     def logits(self, batch: Batch) -> Tensor:
         states = activate(batch.shared(self, lambda: self.first(batch)), self.biases[0], dropout=self.rate)
-        logits = own = linear(states, self.weights[0], self.biases[1])
-        for _ in range(self.hops):
-            logits = torch.lerp(batch.graph.normalized @ logits, own, self.teleport)
-        return batch.take(logits)
+        logits = linear(states, self.weights[0], self.biases[1])
+        matrix, restart = batch.graph.cached(self._damped, key=(APPNP, self.teleport)), self.teleport * logits
+        for _ in range(self.hops - 1):
+            logits = (matrix @ logits).add_(restart)
+        return batch.select(matrix) @ logits + batch.take(restart)
+
+    def _damped(self, graph: Graph) -> Csr:
+        return graph.normalized.scaled(torch.full((graph.num_nodes,), 1 - self.teleport))
 
 
 class ResGCN(Layers):

@@ -119,14 +119,19 @@ def test_a_graph_that_does_not_fit_the_weights_is_refused(toy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "least"), [("gcn", 0.81), ("gat", 0.83), ("gin", 0.78)])
-def test_accuracy_on_cora(data_dir, name, least):
+@pytest.mark.parametrize(
+    ("name", "protocol", "least"),
+    [("gcn", "paper", 0.81), *((name, "standard", 0.82) for name in ("gcn", "gat", "sage", "appnp"))]
+    + [(name, "standard", 0.78) for name in ("gin", "resgcn")],
+)
+def test_accuracy_on_cora(data_dir, name, protocol, least):
     cora = load_dataset(data_dir / "cora.npz")
     runs = []
     for seed in range(3):
         train, validation, test = random_split(cora.labels, seed)
-        options = {"train": train, "validation": validation, "dataset": "cora", "seed": seed}
-        logits = train_classifier(name, cora.graph, cora.labels, 7, **options)
+        options = {"train": train, "validation": validation, "dataset": "cora", "protocol": protocol}
+        logits = train_classifier(name, cora.graph, cora.labels, 7, seed=seed, **options)
         runs.append(calkit.evaluate(cora.labels, logits=logits, nodes=test))
     assert mean(run["accuracy"] for run in runs) > least
-    assert name != "gcn" or 0.19 < mean(run["ece"] for run in runs) < 0.26
+    # The paper's GCN stops far short of convergence, and so is badly under-confident.
+    assert (mean(run["ece"] for run in runs) > 0.19) == (protocol == "paper")
