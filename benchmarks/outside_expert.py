@@ -7,7 +7,7 @@ from pathlib import Path
 import calkit
 from benchmarks.calibrators import epoch_seconds
 from benchmarks.harness import Case, Contest, Timed
-from benchmarks.inputs import job, size_of
+from benchmarks.inputs import job, preset_for, size_of
 
 PLUGIN = Path(__file__).parent.parent / "examples" / "plugins" / "pagerank_gcn.py"
 
@@ -17,7 +17,9 @@ def with_outside_expert(name: str) -> Contest:
     epochs = 40 if size_of(name) == "small" else 12
 
     def epoch(*experts: str) -> Timed:
-        model = registry.calibrator("gets", experts=experts, max_epochs=epochs, patience=None)
+        # Under a preset an epoch has one training pass, and not one for each fold.
+        options = {"preset": preset_for(name), "max_epochs": epochs, "patience": None}
+        model = registry.calibrator("gets", experts=experts, **options)
         return Timed(epoch_seconds(model, data), model.expert_names)
 
     def agree(ours: list[str], built_in: list[str]) -> None:

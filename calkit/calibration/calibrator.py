@@ -27,6 +27,9 @@ from calkit.utils import frames
 from calkit.utils.memory import require_memory
 from calkit.utils.torch_state import plain_torch, seeded
 
+# The keys of `history` under which a fit leaves `moved`, and each expert's gain, as single rows.
+MOVED, GAIN = "moved", "gain of "
+
 
 class Calibrator(Configurable):
     """Make one with `calkit.calibrator(name)`. A method subclasses this, and adds `build` and `solve`."""
@@ -217,6 +220,20 @@ class Calibrator(Configurable):
     @property
     def history(self) -> dict[str, Tensor]:
         return self.fitted.history
+
+    @property
+    def moved(self) -> float | None:
+        """The mean total-variation distance from the start's probabilities, on the calibration nodes.
+
+        It is 0 if the fit stayed at its start, which is temperature scaling, and None if it has none.
+        """
+        return self.history[MOVED].item() if MOVED in self.history else None
+
+    @property
+    def expert_gains(self) -> dict[str, float]:
+        """For each expert of a mixture, the rise in held-out loss without it."""
+        gains = {key: rows for key, rows in self.history.items() if key.startswith(GAIN)}
+        return {key.removeprefix(GAIN): rows.item() for key, rows in gains.items()}
 
     @property
     def expert_names(self) -> list[str]:

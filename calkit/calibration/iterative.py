@@ -1,30 +1,25 @@
 """Calibrators that are fitted by gradient descent."""
 
-import inspect
-from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
-from calkit.calibration.calibrator import Calibrator
+from calkit.calibration.calibrator import GAIN, MOVED, Calibrator
+from calkit.calibration.descent import Descent
 from calkit.calibration.problem import Problem
-from calkit.errors import InputError
 from calkit.nn.batch import Batch
-from calkit.nn.training import Schedule, descend
-from calkit.ops.replay import each_pass, is_replayable
+from calkit.nn.training import Schedule
+from calkit.ops.replay import is_replayable
 from calkit.registry.options import Count, NonNegative, Positive
 from calkit.task import Task
 
 
 class IterativeCalibrator(Calibrator):
-    """Supplies `solve`: Adam on two thirds of the calibration nodes, stopped on the other third.
+    """Supplies `solve`: Adam on all calibration nodes, from the weights that `start` sets.
 
-    The starting weights are kept unless trained ones beat them there by more than chance. Under a paper
-    preset it trains on all calibration nodes and stops on the classifier's training nodes.
+    Cross-validation chooses the number of epochs, and how far the result is drawn back towards the start.
+    Under a paper preset it stops on the classifier's training nodes instead.
     """
 
     max_epochs: Count = 1000
@@ -36,73 +31,37 @@ class IterativeCalibrator(Calibrator):
     def validate(self) -> None:
         self.registry.prepare("loss", self.loss)
 
-    def start(self, module: Any, problem: Problem) -> None:
-        """Sets the weights that training starts from."""
+    def start(self, module: Any, problem: Problem) -> dict[str, float] | None:
+        """Sets the weights that training starts from. If it fits experts, it returns their gains by name."""
 
     def regulariser(self, logits: Tensor, labels: Tensor) -> Tensor | None:
         """A term to add to the loss, from the calibrated logits of the training pass."""
 
     def solve(self, module: Any, problem: Problem) -> None:
-        self.start(module, problem)
-        if self.needs_graph and not self.released:
-            problem = problem.without_copies()
-        training, stopping = Batch.pair(problem.context, *self._split(problem))
-        labels, held_out = training.take(problem.labels), stopping.take(problem.labels)
+        gains = self.start(module, problem)
+        if self.released:
+            self._descent(module, problem).as_released()
+            return
+        batch = Batch(problem.context, problem.calibration, once=True)
+        origin = self._origin(module.eval(), batch)
+        distinct = problem.without_copies() if self.needs_graph else problem
+        gains = (gains if isinstance(gains, dict) else {}) | self._descent(module, distinct).cross_validated()
+        moved = (_probs(module, batch) - origin).abs().sum(1).mean() / 2
+        problem.history[MOVED] = moved.reshape(1).cpu()
+        problem.history.update({GAIN + name: torch.tensor([gain]) for name, gain in gains.items()})
+
+    def _origin(self, module: Any, batch: Batch) -> Tensor:
+        """The probabilities from which `moved` is measured."""
+        return _probs(module, batch)
+
+    def _descent(self, module: Any, problem: Problem) -> Descent:
         classes = problem.context.logits.shape[1]
         loss = self.registry.loss_for(self.loss, Task(), problem.labels[problem.calibration], classes)
-        fitting_loss, stopping_loss = (self._weighted(loss, problem, b.rows) for b in (training, stopping))
-        tracked: dict[str, list[Tensor]] = defaultdict(list)
-
-        def objective() -> Tensor:
-            logits = module(training)
-            terms = [*training.penalties, self.regulariser(logits, labels)]
-            training.penalties.clear()
-            return sum((term for term in terms if isinstance(term, Tensor)), fitting_loss(logits, labels))
-
-        def criterion() -> Tensor:
-            logits = module(stopping)
-            stopping.penalties.clear()
-            for name, value in stopping.tracked.items():
-                each_pass(_keep, tracked[name], value)
-            return stopping_loss(logits, held_out)
-
-        values = descend(
-            module,
-            objective,
-            criterion,
-            self._schedule(stopping.size, is_replayable(module) and is_replayable(loss)),
-        )
-        problem.history.update(
-            {name: torch.stack(rows[-len(values) :]).cpu() for name, rows in tracked.items()}
-        )
-        problem.history["stopping"] = torch.tensor(values)
-
-    def _weighted(self, loss: Module, problem: Problem, rows: Any) -> Callable[[Tensor, Tensor], Tensor]:
-        weights = problem.weights_at(rows)
-        # The classifier's training nodes, on which the released code stops, have no weights.
-        if weights is None or (weights == weights[0]).all():
-            return loss
-        if "weights" in inspect.signature(loss.forward).parameters:
-            return partial(loss, weights=weights)
-        if problem.user_weighted:
-            raise InputError(f"The loss {self.loss} cannot take weights: its forward has no such parameter.")
-        return loss
-
-    def _split(self, problem: Problem) -> tuple[Tensor, Tensor]:
-        nodes = problem.calibration
-        if self.released or len(nodes) < 3:
-            return nodes, problem.train if self.released and len(problem.train) else nodes
-        held = (torch.randperm(len(nodes)) < len(nodes) // 3).to(nodes.device)
-        return nodes[~held], nodes[held]
-
-    def _schedule(self, held_out: int, replay: bool) -> Schedule:
-        limits = (self.max_epochs, self.patience, self.lr, self.weight_decay)
-        if self.released:
-            return Schedule(*limits, ties_improve=True, replay=replay)
-        # The best of many epochs gains a few nats in all by luck, and the fewer the nodes, the more it costs
-        # to believe them: this asks for 5 nats of 100 nodes, and for 1 of 500.
-        return Schedule(*limits, tolerance=1e-5, least_gain=500 / held_out**2, replay=replay)
+        replay = is_replayable(module) and is_replayable(loss)
+        schedule = Schedule(self.max_epochs, self.patience, self.lr, self.weight_decay, replay=replay)
+        return Descent(module, problem, loss, self.loss, self.regulariser, schedule)
 
 
-def _keep(rows: list[Tensor], value: Tensor) -> None:
-    rows.append(value.clone())
+@torch.no_grad()
+def _probs(module: Any, batch: Batch) -> Tensor:
+    return module.eval()(batch).softmax(1)

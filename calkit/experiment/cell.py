@@ -55,13 +55,14 @@ def _seeded_model(run: Run, candidate: Candidate) -> Calibrator:
     return model
 
 
-def _fit(run: Run, candidate: Candidate, logits: Tensor) -> tuple[Calibrator, dict[str, float]]:
+def _fit(run: Run, candidate: Candidate, logits: Tensor) -> tuple[Calibrator, Record]:
     model = _seeded_model(run, candidate)
     graph, (train, calibration, _) = run.tests[NO_SHIFT].graph, run.split
     nodes = {"calibration": calibration, "train": train if len(train) else None}
     with measured(run.device) as cost:
         model.fit(graph, logits, run.known, multilabel=run.task.multilabel, **nodes)
-    return model, cost | {"epochs": model.epochs}
+    found = {"epochs": model.epochs, "moved": model.moved, "expert_gains": model.expert_gains or None}
+    return model, cost | {name: value for name, value in found.items() if value is not None}
 
 
 def _apply(run: Run, model: Calibrator, test: Test, logits: Tensor) -> Prediction:

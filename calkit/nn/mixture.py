@@ -1,6 +1,7 @@
 """Experts under a gate. It knows no expert and no gate, only what each may return."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -66,6 +67,16 @@ class Mixture(Module):
         self.counts = [count_of(module) for _, module in experts]
         self.expert_names = [each for name, module in experts for each in _names(name, module)]
         self.replayable = all(map(is_replayable, [*self.experts, gate]))
+        self._left_out: str | None = None
+
+    @contextmanager
+    def without(self, name: str) -> Iterator[None]:
+        """Within the block, the experts of that name add nothing."""
+        self._left_out = name
+        try:
+            yield
+        finally:
+            self._left_out = None
 
     def forward(self, batch: Batch) -> Tensor:
         results = [
@@ -89,6 +100,8 @@ class Mixture(Module):
         if not isinstance(routing, tuple) or len(routing) != 3:
             raise PluginError(f"The gate {type(self.gate).__name__} must return (indices, weights, loss).")
         indices, weights = batch.take(routing[0]), batch.take(routing[1])
+        if self._left_out is not None:
+            weights = weights * weights.new_tensor([n != self._left_out for n in self.expert_names])[indices]
         if self.training:
             batch.penalties.append(routing[2])
         elif batch.once:
@@ -98,11 +111,11 @@ class Mixture(Module):
         return indices, weights
 
 
-def unmixed(name: str, expert: Module, batch: Batch) -> Tensor:
-    """[rows, 1]: the output of an expert that has no gate; of a stack of experts, their mean."""
+def unmixed(name: str, expert: Module, batch: Batch, outputs: int = 1) -> Tensor:
+    """[rows, outputs]: the output of an expert that has no gate; of a stack of experts, their mean."""
     count = count_of(expert)
     routing = batch.cached(lambda _: _equal_shares(batch, count), key=(_equal_shares, count))
-    return _weighted(_output_of(name, expert, batch, 1), batch, *routing, 0, expert.training)
+    return _weighted(_output_of(name, expert, batch, outputs), batch, *routing, 0, expert.training)
 
 
 def _equal_shares(batch: Batch, count: int) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,8 @@ _LEAST_SCALE = 1e-2  # keeps the logits apart in float32, so no prediction is lo
 class NodeScale(Module):
     """z / T * softplus(t + c), where softplus(c) = 1. A `NodeTemperature` sets T by temperature scaling.
 
-    t counts only once training has begun, so the untrained module is exactly temperature scaling.
+    t counts only once training has begun, so the untrained module is exactly temperature scaling. After
+    training, the fit sets `trained` to the share of t that held-out nodes support.
     """
 
     temperature: Tensor
@@ -26,7 +27,7 @@ class NodeScale(Module):
         self.register_buffer("trained", torch.zeros(()))
 
     def begun(self) -> Tensor:
-        """1 once there has been a training pass, and 0 before."""
+        """1 once there has been a training pass, and 0 before; after the fit, that share."""
         return self.trained.fill_(1) if self.training else self.trained
 
     def forward(self, logits: Tensor, t: Tensor) -> Tensor:

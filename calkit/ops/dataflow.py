@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
+from calkit.utils.private_draws import has_private_draws
+
 # They hand out a tensor's values without an op that a recording would see.
 _EXPORTS = frozenset({
     "numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage", "__repr__",
@@ -68,6 +70,8 @@ class Dataflow:
             self._note_write(tensor)
         if torch.Tag.nondeterministic_seeded in op.tags:
             given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)]
+            if has_private_draws() and not given:
+                raise Unrepeatable  # it draws from a generator that cannot be seen here, and so not put back
             self._generators.update(given or [torch.default_generator])
             self._changing.update(made, map(memory_of, written))
         self._made |= made
@@ -80,7 +84,7 @@ class Dataflow:
         if not outputs and not written and op is not torch.ops.aten.is_same_size.default:
             self._exported += inputs
         self.room -= sum(tensor.nbytes for tensor in made.values())
-        if self.room < 0 or torch.Tag.dynamic_output_shape in op.tags:
+        if self.room < 0 or _shape_depends_on_values(op, inputs):
             raise Unrepeatable
 
     def _note_write(self, tensor: Tensor) -> None:
@@ -125,6 +129,12 @@ class Dataflow:
                 tensor.copy_(content)
             for generator, state in zip(self._generators, states, strict=True):
                 generator.set_state(state)
+
+
+def _shape_depends_on_values(op: Any, inputs: list[Tensor]) -> bool:
+    if op is torch.ops.aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in inputs[1:])
+    return torch.Tag.dynamic_output_shape in op.tags
 
 
 def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

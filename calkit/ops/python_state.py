@@ -17,7 +17,8 @@ from torch.nn import Module
 
 # Their code and their objects, other than modules, keep nothing that changes what a pass computes.
 _LIBRARIES = frozenset({"calkit", "torch", "numpy", "scipy", "msgspec", *sys.stdlib_module_names})
-_PLAIN = (bool, int, float, complex, str, bytes, type(None))
+_PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
+_CONTAINERS = (dict, list, tuple, set, deque)
 
 
 class PythonState:
@@ -44,29 +45,28 @@ def _picture(root: Any) -> dict[int, tuple[Any, Any]]:
     found: dict[int, tuple[Any, Any]] = {}
     waiting = [root]
     while waiting:
-        if id(each := waiting.pop()) not in found:
-            parts = list(_parts(each))
-            waiting += [part for part in parts if type(part) not in _PLAIN]
-            names = [repr(part) if type(part) in _PLAIN else id(part) for part in parts]
-            found[id(each)] = each, (names, _hidden_contents(each))
+        if id(each := waiting.pop()) in found:
+            continue
+        if isinstance(each, _CONTAINERS):
+            parts, hidden = [*each, *each.values()] if isinstance(each, dict) else list(each), None
+        else:
+            parts, hidden = list(_parts(each)), _hidden_contents(each)
+        waiting += [part for part in parts if type(part) not in _PLAIN]
+        found[id(each)] = each, ([part if type(part) in _PLAIN else id(part) for part in parts], hidden)
     return found
 
 
 def _parts(each: Any) -> Iterator[Any]:
-    if isinstance(each, dict):
-        yield from (*each, *each.values())
-    elif isinstance(each, list | tuple | set | deque):
-        yield from each
+    if isinstance(each, FunctionType):
+        yield from _variables(each)
     elif isinstance(each, partial):
         yield from (each.func, each.args, each.keywords)
     elif isinstance(each, CellType):
         with suppress(ValueError):  # the variable is not set yet
             yield each.cell_contents
-    elif isinstance(each, FunctionType):
-        yield from _variables(each)
     elif isinstance(each, type):
         yield from (*vars(each).values(), *each.__bases__) if _is_outside(each) else ()
-    elif isinstance(each, Module) or _is_outside(type(each)) or isinstance(each, SimpleNamespace):
+    elif isinstance(each, Module | SimpleNamespace) or _is_outside(type(each)):
         yield from (type(each), getattr(each, "__dict__", None))
     elif not isinstance(each, Tensor | ModuleType):
         yield from (getattr(each, name, None) for name in ("__self__", "__func__", "fget", "func"))

@@ -20,6 +20,7 @@ from calkit.report.summary import (
     UNCALIBRATED,
     Comparison,
     Method,
+    Row,
     Setting,
     failure_lines,
     grouped,
@@ -133,19 +134,28 @@ def _calibration_pictures(
         yield Picture("Degree", caption, [_image(plot_degree(on_graph))])
 
 
+def _uses_its_gate(row: Row) -> bool:
+    """Not if the fit stayed at temperature scaling, or took nothing from the experts under the gate."""
+    gains, gated = row.get("expert_gains"), row["diagnostics"]["experts"]["names"]
+    return row.get("moved") != 0 and not (gains and all(gains.get(name) == 0 for name in gated))
+
+
 def _expert_pictures(comparison: Comparison) -> Iterator[Picture]:
-    """Those of the best mixture. A fit that stayed at temperature scaling does not use its gate."""
+    """Those of the best mixture."""
     for method in comparison.ranked("nll"):
         rows = [row for row in method.rows if "experts" in (row.get("diagnostics") or ())]
-        runs = [row["diagnostics"] for row in rows if row.get("moved") != 0]
+        runs = [row["diagnostics"] for row in rows if _uses_its_gate(row)]
         heading = f"Experts of {method.name}"
+        idle, unused = tables.stayed_at_ts(method), len(rows) - len(runs)
+        if unused > method.runs_at_ts:
+            idle = f"{method.name} took nothing from its gated experts in {unused} of {len(rows)} runs."
         if rows and not runs:
-            yield Picture(heading, f"{tables.stayed_at_ts(method)} Its gate is not used, so not drawn.", [])
+            yield Picture(heading, f"{idle} Its gate is not used, so not drawn.", [])
         elif runs and (plots := [plot for part, plot in _EXPERT_PLOTS.items() if part in runs[0]["experts"]]):
             caption = (
                 "Choices are averaged over runs; the training history and the graph are the first run's."
             )
-            caption += f" {tables.stayed_at_ts(method)} Those are left out." * (len(runs) < len(rows))
+            caption += f" {idle} Those are left out." * (len(runs) < len(rows))
             yield Picture(heading, caption, [_image(plot(runs)) for plot in plots])
             return
 

@@ -3,32 +3,18 @@ import torch
 import calkit
 
 
-class DegreeTemperature(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.offset = torch.nn.Parameter(torch.zeros(()))
-        self.slope = torch.nn.Parameter(torch.zeros(()))
-
+class ByDegree(torch.nn.Linear):
     def forward(self, batch):
-        degree = batch.take(batch.graph.in_degree)[:, None]
-        return batch.logits / torch.exp(self.offset + self.slope * degree.log1p())
+        return super().forward(batch.graph.degree[:, None].log1p())
 
 
-class DegreeScaling(calkit.IterativeCalibrator):
-    """A temperature that is a power of the node's degree."""
+class DegreeScaling(calkit.NodeTemperature):
+    """A temperature that depends on the node's degree."""
 
     lr: calkit.Positive = 0.02
 
-    needs_graph = True
-    reads_features = False
-    keeps_predictions = True
-
-    def build(self, shapes):
-        return DegreeTemperature()
-
-    def start(self, module, problem):
-        with torch.no_grad():
-            module.offset.copy_(self.delegate("ts", problem).temperature.log())
+    def network(self, shapes):
+        return ByDegree(1, shapes.outputs)
 
 
 @calkit.hookimpl

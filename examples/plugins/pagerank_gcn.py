@@ -12,22 +12,12 @@ def log_pagerank(graph):
     return rank.log()
 
 
-class PageRankGCN(torch.nn.Module):
+def pagerank_gcn(shapes, *, hidden: calkit.Width = 16, dropout: calkit.Rate = 0.5):
     """Two graph convolutions on the logits and PageRank."""
-
-    replayable = True
-
-    def __init__(self, shapes, *, hidden: calkit.Count = 16, dropout: calkit.Rate = 0.5):
-        super().__init__()
-        self.first = nn.FirstHop([nn.logits_input(shapes), nn.graph_input(log_pagerank)], hidden)
-        self.last = torch.nn.Linear(hidden, shapes.outputs)
-        self.dropout = dropout
-
-    def forward(self, batch):
-        hidden = self.first(batch)
-        return calkit.LastHop(hidden, self.last.weight.T, self.last.bias, relu=True, dropout=self.dropout)
+    inputs = [nn.logits_input(shapes), nn.graph_input(log_pagerank)]
+    return nn.GCNExpert(inputs, hidden, shapes.outputs, dropout)
 
 
 @calkit.hookimpl
 def calkit_experts():
-    return {"pagerank_gcn": PageRankGCN}
+    return {"pagerank_gcn": pagerank_gcn}

@@ -13,6 +13,11 @@ _RELEASED = {
     "ogbn-arxiv": (0.1, 0.01, 16, 0.2, 2, 64, 64, 1),
     "reddit": (0.01, 0.001, 64, 0.8, 2, 64, 32, 1),
 }
+SEVEN_COMBINATIONS = (
+    *("logits", "features", "structure"),
+    *("logits+features", "features+structure", "logits+structure", "logits+features+structure"),
+)
 PRESETS = {
-    f"paper/{dataset}": dict(zip(_SETTINGS, values, strict=True)) for dataset, values in _RELEASED.items()
+    f"paper/{dataset}": {"inputs": SEVEN_COMBINATIONS} | dict(zip(_SETTINGS, values, strict=True))
+    for dataset, values in _RELEASED.items()
 }

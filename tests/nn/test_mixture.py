@@ -118,7 +118,7 @@ def test_an_outside_expert_goes_through_the_fused_kernel(toy, monkeypatch):
 
     monkeypatch.setattr("calkit.nn.mixture.gated_aggregate", spy)
     fit(toy, experts=["pagerank_gcn:hidden=11"], plugins=EXAMPLES)
-    assert set(widths) == {7 * 16, 11}
+    assert set(widths) == {3 * 16, 11}
 
 
 def test_an_own_input_is_computed_once_per_graph(toy):
@@ -145,7 +145,7 @@ def test_an_own_input_is_computed_once_per_graph(toy):
 
 def test_the_example_computes_pagerank(toy):
     factory = calkit.Registry(EXAMPLES).entry("expert", "pagerank_gcn").factory
-    ranks = factory.__init__.__globals__["log_pagerank"](toy.graph)[:, 0].exp() / toy.graph.num_nodes
+    ranks = factory.__globals__["log_pagerank"](toy.graph)[:, 0].exp() / toy.graph.num_nodes
     expected = networkx.pagerank(networkx.DiGraph(toy.graph.edge_index.T.tolist()), tol=1e-9, max_iter=500)
     torch.testing.assert_close(
         ranks, torch.tensor([expected[n] for n in range(len(ranks))]), rtol=1e-2, atol=0

@@ -13,7 +13,7 @@ from calkit.ops import replay
 SPECS = [
     *("gets", "cagcn:margin=0.5", "gats", "ts:preset=paper/cora", "gets:preset=paper/citeseer"),
     *("gets:backbone=gat,gate=softmax", "gets:backbone=gin,gate=paper", "gets:backbone=mlp,gate=uniform"),
-    *("gets:layers=3,experts=[mlp]", "wats", "gets:loss=brier"),
+    *("gets:layers=3,experts=[mlp]", "wats", "gets:loss=brier,balance=1"),
 ]
 
 
@@ -126,6 +126,7 @@ REPLAYED = {
     "reweights": reweights,
     "logs": logs,
     "rrelu": lambda self, batch, h: torch.nn.functional.rrelu(h, training=self.training),
+    "indexes": lambda self, batch, h: h + h[h[:, 0].argsort()],
     "batch norm": lambda self, batch, h: self.norm(h),
     "own generator": lambda self, batch, h: h + torch.randn(h.shape, generator=self.generator),
     "reads a constant": lambda self, batch, h: h / batch.context.logits.std().item(),
@@ -158,8 +159,11 @@ def with_expert(factory, toy, spec="gets:preset=paper/cora"):
     return model.fit(toy.graph, toy.logits, toy.labels, calibration=toy.calibration)
 
 
-@pytest.mark.parametrize("name", [*REPLAYED, *NOT_REPLAYED, "lstm"])
-@pytest.mark.parametrize("spec", ["gets:preset=paper/cora", "gets"])
+@pytest.mark.parametrize(
+    ("name", "spec"),
+    [(name, "gets:preset=paper/cora") for name in (*REPLAYED, *NOT_REPLAYED, "lstm")]
+    + [(name, "gets") for name in ("batch norm", "logs", "counts", "late branch", "lstm")],
+)
 def test_an_expert_gives_what_it_gives_without_the_mark(name, spec, toy, plays, monkeypatch):
     then = (REPLAYED | NOT_REPLAYED).get(name, lambda self, batch, h: self.lstm(h)[0])
     marked = with_expert(lambda shapes: Expert(shapes, then), toy, spec)

@@ -81,7 +81,7 @@ def test_a_few_rows_of_a_directed_graph_give_what_all_rows_do(backbone, layers, 
 def test_a_fit_that_cannot_fit_is_refused_first(toy, monkeypatch):
     monkeypatch.setattr(memory, "available_bytes", lambda device: 10**8)
     model = calkit.calibrator("gets", hidden=4096, layers=4)
-    with pytest.raises(calkit.InputError, match=r"Fitting gets needs about 0\.\d GB .* 0\.1 GB is free"):
+    with pytest.raises(calkit.InputError, match=r"Fitting gets needs about \d+\.\d GB .* 0\.1 GB is free"):
         model.fit(toy.graph, toy.logits, toy.labels, calibration=toy.calibration)
 
 

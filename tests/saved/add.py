@@ -15,6 +15,7 @@ HERE = Path(__file__).parent
 VARIANTS = {
     "gets-paper": "gets:preset=paper/cora",
     "gets-deep": "gets:backbone=gat,layers=3,structure=centrality,gate=paper,experts=[gin,mlp]",
+    "gets-signals": "gets",
     "gats-paper": "gats:preset=paper/cora",
     "evidence-rerank": "evidence:rerank=true",
 }

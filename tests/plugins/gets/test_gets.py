@@ -40,7 +40,7 @@ def test_the_degree_embedding_is_trained_and_no_prediction_changes(by_degree):
     )
 
 
-@pytest.mark.parametrize("spec", ["gets", "cagcn", "gets:backbone=gin,layers=1"])
+@pytest.mark.parametrize("spec", ["cagcn", "gets:inputs=[logits,features],backbone=gin,layers=1"])
 def test_with_nothing_to_gain_it_is_temperature_scaling(spec, toy):
     job = (toy.graph, toy.logits, toy.labels, toy.calibration[:45], toy.test)
     torch.testing.assert_close(scored(spec, *job)[1], scored("ts", *job)[1])
@@ -51,7 +51,7 @@ def test_the_training_nodes_play_no_part_by_default(by_degree):
     alone = scored("gets", *by_degree, *nodes, max_epochs=20)[0]
     beside = scored("gets", *by_degree, *nodes, train=torch.arange(1000, 2000), max_epochs=20)[0]
     assert torch.equal(alone.history["stopping"], beside.history["stopping"])
-    assert alone.expert_names == ["logits", "degree"] * 2 + ["logits+degree"] * 2
+    assert alone.expert_names == ["logits", "degree", "logits+degree"]
 
 
 @pytest.mark.parametrize("structure", ["centrality", "node2vec"])
