@@ -6,12 +6,14 @@ from . import io as io
 from . import nn as nn
 from . import ops as ops
 from . import report as report
+from . import rules as rules
 from . import shifts as shifts
 from . import testing as testing
 from .api import calibrator as calibrator
 from .api import cross_validate as cross_validate
 from .api import load as load
 from .api import loss as loss
+from .api import rule as rule
 from .calibration.calibrator import Calibrator as Calibrator
 from .calibration.iterative import IterativeCalibrator as IterativeCalibrator
 from .calibration.node_temperature import NodeTemperature as NodeTemperature
@@ -49,3 +51,4 @@ from .registry.options import Positive as Positive
 from .registry.options import Rate as Rate
 from .registry.options import Width as Width
 from .registry.registry import register as register
+from .rules.rule import Rule as Rule

@@ -11,6 +11,7 @@ from calkit.calibration.examples import Examples
 from calkit.calibration.loading import load_calibrator
 from calkit.graph import Graph
 from calkit.registry import registry_with
+from calkit.rules.rule import Rule
 from calkit.task import Task
 from calkit.utils import frames
 
@@ -20,13 +21,18 @@ def calibrator(spec: str, /, *, plugins: Iterable[Any] = (), **options: Any) -> 
     return registry_with(plugins).calibrator(spec, **options)
 
 
+def rule(spec: str, /, *, plugins: Iterable[Any] = (), **options: Any) -> Rule:
+    """An unfitted rule for decisions with a guarantee: "sets", "abstain", "flag" or a plugin's."""
+    return registry_with(plugins).create("rule", spec, given=options)
+
+
 def loss(spec: str, /, *, plugins: Iterable[Any] = (), **options: Any) -> Module:
     """A loss, by its registered name, as a module that takes logits and labels."""
     return registry_with(plugins).loss(spec, **options)
 
 
-def load(path: str | os.PathLike[str], *, plugins: Iterable[Any] = ()) -> Calibrator:
-    """A saved calibrator. Nothing is unpickled, and nothing that the file names is imported."""
+def load(path: str | os.PathLike[str], *, plugins: Iterable[Any] = ()) -> Any:
+    """A saved calibrator or rule. Nothing is unpickled, and nothing that the file names is imported."""
     return load_calibrator(path, registry_with(plugins))
 
 

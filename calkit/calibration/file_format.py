@@ -17,6 +17,7 @@ from calkit.utils.files import atomic_path
 
 FORMAT = 1
 WEIGHTS = "module."  # what the names of the module's tensors begin with
+RULE = "rule."  # likewise for a rule's
 
 
 class _Version(msgspec.Struct):
@@ -27,6 +28,19 @@ class Sizes(msgspec.Struct):
     classes: Annotated[int, msgspec.Meta(ge=1, le=checks.MAX_CLASSES)]
     features: Annotated[int, msgspec.Meta(ge=0, le=checks.MAX_NODES)]
     max_degree: Annotated[int, msgspec.Meta(ge=0, le=2 * checks.MAX_NODES)]
+
+
+class SavedRule(msgspec.Struct):
+    name: str
+    options: dict[str, Any]
+    arguments: dict[str, Any] | None
+    summary: str
+    certified: bool
+    needed: int | None
+    fingerprint: str | None
+    feature_fingerprint: str | None
+    label_check: int
+    group_names: list[str]
 
 
 class Manifest(_Version):
@@ -44,6 +58,7 @@ class Manifest(_Version):
     arguments: dict[str, Any] | None = None
     feature_fingerprint: str | None = None
     class_shares: list[list[Annotated[float, msgspec.Meta(gt=0, le=1)]]] | None = None
+    rule: SavedRule | None = None
 
 
 def write_file(path: str | os.PathLike[str], fields: dict[str, Any], tensors: dict[str, Tensor]) -> None:

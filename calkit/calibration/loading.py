@@ -1,4 +1,4 @@
-"""From a saved file to a fitted calibrator."""
+"""From a saved file to a fitted calibrator, or to a rule and its calibrator."""
 
 import dataclasses
 import os
@@ -24,9 +24,15 @@ _SCRATCH_FACTOR, _SCRATCH_NUMBERS = 16, 10**7
 _TENSOR_OVERHEAD = 100  # in numbers, so that countless empty tensors are stopped too
 
 
-def load_calibrator(path: str | os.PathLike[str], registry: Registry) -> Calibrator:
+def load_calibrator(path: str | os.PathLike[str], registry: Registry) -> Any:
+    """A `Calibrator` or, if the file holds one, a `Rule`."""
     try:
-        return restore_calibrator(*read_file(Path(path)), registry)
+        manifest, tensors = read_file(Path(path))
+        model = restore_calibrator(manifest, tensors, registry)
+        if (saved := manifest.rule) is None:
+            return model
+        rule = registry.recreate("rule", saved.name, saved.options, saved.arguments)
+        return rule.restore(model, saved, tensors)
     except InputError as error:
         kind = PluginError if isinstance(error, PluginError) else InputError
         raise kind(f"Cannot load {path}. {error}") from error

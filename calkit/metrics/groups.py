@@ -24,6 +24,11 @@ def split_by_group(predictions: Predictions, groups: Any) -> Iterator[tuple[Any,
             yield name, part
 
 
+def group_codes(groups: Any, n: int) -> tuple[list[Any], Integers]:
+    """The distinct names in order, and each of the n rows' position among them."""
+    return _encoded(_as_column(groups, n))
+
+
 def _as_column(groups: Any, n: int) -> np.ndarray:
     if isinstance(groups, Tensor):
         groups = groups.numpy(force=True)

@@ -45,6 +45,7 @@ KINDS = {
         Kind("calibrator", "calibrators", (), Configurable, "calkit.Calibrator"),
         Kind("loss", "losses", (), Module),
         Kind("classifier", "classifiers", (), Configurable, "calkit.Classifier"),
+        Kind("rule", "rules", (), Configurable, "calkit.Rule"),
         Kind("dataset", "datasets", (), object),  # calkit.data checks it, and converts PyG's
     )
 }

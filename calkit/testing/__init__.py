@@ -7,6 +7,7 @@ from calkit.testing.checking import (
     check_expert,
     check_gate,
     check_loss,
+    check_rule,
 )
 from calkit.testing.rules import ConformanceError, Failure
 
@@ -19,4 +20,5 @@ __all__ = [
     "check_expert",
     "check_gate",
     "check_loss",
+    "check_rule",
 ]

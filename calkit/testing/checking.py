@@ -8,7 +8,14 @@ from calkit.registry import Registry
 from calkit.registry.discovery import plugin_of
 from calkit.registry.kinds import Factory
 from calkit.registry.options import unwrapped
-from calkit.testing import calibrator_rules, classifier_rules, dataset_rules, loss_rules, mixture_rules
+from calkit.testing import (
+    calibrator_rules,
+    classifier_rules,
+    dataset_rules,
+    decision_rules,
+    loss_rules,
+    mixture_rules,
+)
 from calkit.testing.rules import ConformanceError, Subject, failures_of
 
 RULES = {
@@ -18,6 +25,7 @@ RULES = {
     "loss": loss_rules.RULES,
     "classifier": classifier_rules.RULES,
     "dataset": dataset_rules.RULES,
+    "rule": decision_rules.RULES,
 }
 
 
@@ -49,6 +57,11 @@ def check_classifier(classifier: str | Factory, /, *, plugins: Iterable[Any] = (
 def check_dataset(dataset: str | Factory, /, *, plugins: Iterable[Any] = (), **options: Any) -> None:
     """Raises ConformanceError unless the dataset, a registered SPEC or a factory, keeps every rule."""
     check(Registry(plugins), "dataset", dataset, **options)
+
+
+def check_rule(rule: str | Factory, /, *, plugins: Iterable[Any] = (), **options: Any) -> None:
+    """Raises ConformanceError unless the decision rule, a registered SPEC or a factory, passes each check."""
+    check(Registry(plugins), "rule", rule, **options)
 
 
 def check(registry: Registry, kind: str, what: str | Factory, /, **options: Any) -> None:

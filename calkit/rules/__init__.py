@@ -1,0 +1,5 @@
+"""Decisions with guarantees, on top of a calibrator. The rules themselves are plugins."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,15 @@
+"""One application of a rule."""
+
+from dataclasses import dataclass
+
+from calkit.calibration.prediction import Prediction
+from calkit.rules.candidates import Certificate
+from calkit.rules.scoring import Choices
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision(Choices):
+    """`certificate` is the one that was used, which is new if the thresholds had to be set again."""
+
+    prediction: Prediction
+    certificate: Certificate

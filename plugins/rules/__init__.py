@@ -1,0 +1,1 @@
+"""Rules that turn calibrated probabilities into decisions with a guarantee."""

@@ -1,0 +1,36 @@
+"""Conformal scores, [N, K]: the lower a class's score, the more plausible it is. None reads a label.
+
+LAC     1 - p_k
+APS     (the mass of the likelier classes) + U p_k           U is uniform on [0, 1], or 1
+RAPS    APS + penalty max(0, rank of k - free_ranks)
+DAPS    (1 - a) APS + a (the neighbours' mean APS)
+SNAPS   (1 - a - b) APS + a (that mean) + b (the mean APS of the nodes with the most similar features)
+"""
+
+import torch
+from torch import Tensor
+
+from calkit import Graph
+from calkit.nn import looped_adjacency
+
+
+def lac(probs: Tensor) -> Tensor:
+    """Without the 1, which would round small probabilities away."""
+    return -probs
+
+
+def aps(probs: Tensor, draws: Tensor | None, penalty: float = 0, free_ranks: int = 0) -> Tensor:
+    ordered, order = probs.sort(dim=1, descending=True, stable=True)
+    scores = ordered.cumsum(1)
+    if draws is not None:
+        scores.addcmul_(ordered, draws[:, None] - 1)
+    if penalty:
+        scores += penalty * (torch.arange(probs.shape[1], device=probs.device) + 1 - free_ranks).clamp(min=0)
+    return ordered.scatter_(1, order, scores)
+
+
+def neighbour_mean(graph: Graph, scores: Tensor) -> Tensor:
+    """A node without neighbours keeps its own scores, so that its set is no larger for that."""
+    adjacency, own = looped_adjacency(graph), scores.float()
+    count = adjacency.offsets.diff()[:, None] - 1
+    return torch.where(count > 0, (adjacency @ own - own) / count.clamp(min=1), own).to(scores.dtype)
