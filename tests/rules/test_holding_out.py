@@ -160,7 +160,7 @@ def test_weights_make_the_promise_hold_where_they_describe():
     assert outcome("flag:precision=0.6", None)[1].evaluate(labels)["precision"] < 0.3
     decision = outcome("flag:precision=0.6", weights)[1]
     assert 0.59 < decision.evaluate(labels)["precision"] < 0.7
-    assert decision.probs[:, 1].mean() == pytest.approx(labels.float().mean(), rel=0.05)
+    assert float(decision.probs[:, 1].mean() / labels.float().mean()) == pytest.approx(1, rel=0.05)
     assert len(outcome("flag:recall=0.9", weights)[0].held_out) == int(kept.sum()) // 2
 
 
