@@ -95,6 +95,13 @@ class Mixture(Module):
         ]
         return sum(parts[1:], parts[0])
 
+    def route_only(self, batch: Batch) -> None:
+        """Fills `batch.details` without running the experts, unless the gate reads their outputs."""
+        if getattr(self.gate, "reads_outputs", False):
+            self(batch)
+        else:
+            self._routed(batch)
+
     def _routed(self, batch: Batch, *outputs: Tensor) -> tuple[Tensor, Tensor]:
         routing = self.gate(batch, *outputs)
         if not isinstance(routing, tuple) or len(routing) != 3:

@@ -29,8 +29,10 @@ from calkit import Batch, Context, Count, Depth, NonNegative, Positive, Problem,
 from calkit.nn import NodeScale, ReleasedScale
 from calkit_plugins.gets.inputs import Structure, names_in
 from calkit_plugins.gets.log_linear import SharedExperts
-from calkit_plugins.gets.presets import PRESETS
+from calkit_plugins.gets.presets import PRESETS, SEVEN_COMBINATIONS
 from calkit_plugins.gets.signals import SIGNALS
+
+DEFAULT_INPUTS = (*SIGNALS, "logits", "structure", "logits+structure")
 
 
 class GatedScaling(torch.nn.Module):
@@ -42,11 +44,18 @@ class GatedScaling(torch.nn.Module):
         self.replayable = mixture is None or mixture.replayable
 
     def forward(self, batch: Batch) -> Tensor:
-        t = batch.logits.new_zeros(()) if self.mixture is None else self.mixture(batch)
+        t = self._mixed(batch)
         if self.shared is None:
             return self.scale(batch.logits, t)
         logits, trust = self.shared(batch, self.scale.temperature)
         return self.scale(logits, trust * t)
+
+    def _mixed(self, batch: Batch) -> Tensor:
+        if self.mixture is not None:
+            if self.training or not batch.once or getattr(self.scale, "trained", True):
+                return self.mixture(batch)
+            self.mixture.route_only(batch)  # its share is 0
+        return batch.logits.new_zeros(())
 
 
 class GETS(calkit.NodeTemperature):
@@ -56,7 +65,7 @@ class GETS(calkit.NodeTemperature):
     names a signal is a shared expert; all the others are under the gate.
     """
 
-    inputs: tuple[str, ...] = (*SIGNALS, "logits", "structure", "logits+structure")
+    inputs: tuple[str, ...] = DEFAULT_INPUTS
     experts: tuple[str, ...] = ()
     backbone: str = "gcn"
     layers: Depth = 2
@@ -83,6 +92,8 @@ class GETS(calkit.NodeTemperature):
 
     def validate(self) -> None:
         super().validate()
+        if self.released and tuple(self.inputs) == DEFAULT_INPUTS:
+            self.inputs = SEVEN_COMBINATIONS  # also for a paper preset that a subclass or a function sets
         self.registry.prepare("gate", self.gate)
         for spec in (self.backbone, *self.experts):
             self.registry.prepare("expert", spec)

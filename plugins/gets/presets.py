@@ -18,6 +18,5 @@ SEVEN_COMBINATIONS = (
     *("logits+features", "features+structure", "logits+structure", "logits+features+structure"),
 )
 PRESETS = {
-    f"paper/{dataset}": {"inputs": SEVEN_COMBINATIONS} | dict(zip(_SETTINGS, values, strict=True))
-    for dataset, values in _RELEASED.items()
+    f"paper/{dataset}": dict(zip(_SETTINGS, values, strict=True)) for dataset, values in _RELEASED.items()
 }

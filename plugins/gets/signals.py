@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.functional import normalize
 
-from calkit import Context, Shapes, ops
-from calkit_plugins.sources.embedding import balanced
+from calkit import Context, Csr, Graph, Shapes, ops
+from calkit.nn import node_features
 
 _MOST_CLASSES = 256  # the fit is cubic in the number of columns
 _MOST_DEVIATIONS = 4.0  # a node beyond them is treated as if it were there
@@ -48,6 +50,12 @@ def _softmax(logits: Tensor) -> Tensor:
     return odds.div_(odds.sum(1, keepdim=True))
 
 
+def _mean_and_scale(values: Tensor) -> tuple[Tensor, Tensor]:
+    """For standard scores of the columns. One that varies by no more than its own rounding is constant."""
+    spread, mean = torch.std_mean(values, 0, correction=0)
+    return mean, torch.where(spread > 1e-5 * mean.abs() + 1e-30, 1 / spread, 0)
+
+
 class Signal(Module):
     """`width` numbers for each node, in standard scores of the fitted graph."""
 
@@ -68,10 +76,7 @@ class Signal(Module):
     def measure(self, answers: Answers) -> Tensor:
         """Takes its statistics from this graph, and returns its values there."""
         values = torch.cat(self.columns(answers), dim=1)
-        spread, mean = torch.std_mean(values, 0, correction=0)
-        self.mean.copy_(mean)
-        # A column that varies by no more than its own rounding is constant.
-        self.scale.copy_(torch.where(spread > 1e-5 * (1 + mean.abs()), 1 / spread, 0))
+        self.mean[:], self.scale[:] = _mean_and_scale(values)
         self.link.copy_(answers.links.get(self, self.link))
         return self._standardised(values.T).T
 
@@ -127,23 +132,45 @@ class Resemblance(Signal):
 
     centres: Tensor
     offsets: Tensor
+    by_length: Tensor  # sparse features are taken as rows of length 1, and dense ones as standard scores
 
     def __init__(self, shapes: Shapes) -> None:
         super().__init__(shapes)
         self.register_buffer("centres", torch.zeros(shapes.features, shapes.classes))
         self.register_buffer("offsets", torch.zeros(shapes.classes))
+        self.register_buffer("by_length", torch.tensor(False))
 
     def measure(self, answers: Answers) -> Tensor:
-        features, probs = answers.context.graph.cached(balanced), answers.probs
-        self.centres.copy_(torch.nn.functional.normalize(features.T @ (probs - probs.mean(0)), dim=0))
-        self.offsets.copy_(ops.linear(features, self.centres).mean(0))
+        features, shares = node_features(answers.context), answers.probs - answers.probs.mean(0)
+        self.by_length.fill_(isinstance(features, Csr))
+        if isinstance(features, Csr):
+            shares *= answers.context.graph.cached(_inverse_lengths)
+            self.centres.copy_(normalize(features.T @ shares, dim=0))
+        else:
+            mean, scale = (each[:, None] for each in _mean_and_scale(features))
+            self.centres.copy_(scale * normalize(scale * ((features.T - mean) @ shares), dim=0))
+        self.offsets.copy_(self._products(answers.context).mean(0))
         return super().measure(answers)
 
+    def _products(self, context: Context) -> Tensor:
+        products = ops.linear(node_features(context), self.centres)
+        return products.mul_(context.graph.cached(_inverse_lengths)) if self.by_length else products
+
     def columns(self, answers: Answers) -> list[Tensor]:
-        nearness = ops.linear(answers.context.graph.cached(balanced), self.centres).sub_(self.offsets)
+        nearness = self._products(answers.context).sub_(self.offsets)
         own, likely = answers.of_answer(nearness), (_softmax(answers.others) * nearness).sum(1, keepdim=True)
         answers.links[self] = own.mean() / nearness.square().mean().sqrt().clamp(min=1e-12)
         return [own - nearness.scatter_(1, answers.classes, -torch.inf).amax(1, keepdim=True), own - likely]
+
+
+def _inverse_lengths(graph: Graph) -> Tensor:
+    """[N, 1]; 0 for a node without features."""
+    features: Any = graph.features
+    if isinstance(features, Csr):
+        squares = torch.segment_reduce(features.entry_values().square(), "sum", offsets=features.offsets)
+    else:
+        squares = torch.linalg.vector_norm(features, dim=1).square()
+    return torch.where(squares > 0, squares.rsqrt(), 0)[:, None]
 
 
 class PredictedClass(Signal):
