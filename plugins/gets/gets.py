@@ -40,8 +40,10 @@ class GatedScaling(torch.nn.Module):
         self, mixture: calkit.Mixture | None, scale: torch.nn.Module, shared: SharedExperts | None
     ) -> None:
         super().__init__()
-        self.mixture, self.scale, self.shared = mixture, scale, shared
+        self.mixture, self.shared = mixture, shared
+        self.scale: Any = scale
         self.replayable = mixture is None or mixture.replayable
+        self.skips_unused_experts = False
 
     def forward(self, batch: Batch) -> Tensor:
         t = self._mixed(batch)
@@ -52,7 +54,7 @@ class GatedScaling(torch.nn.Module):
 
     def _mixed(self, batch: Batch) -> Tensor:
         if self.mixture is not None:
-            if self.training or not batch.once or getattr(self.scale, "trained", True):
+            if self.training or not (batch.once and self.skips_unused_experts) or self.scale.trained:
                 return self.mixture(batch)
             self.mixture.route_only(batch)  # its share is 0
         return batch.logits.new_zeros(())
@@ -109,7 +111,11 @@ class GETS(calkit.NodeTemperature):
         scale, outputs = (ReleasedScale(), shapes.classes) if self.released else (NodeScale(), 1)
         signals = [name for name in SIGNALS if name in self.inputs]
         shared = SharedExperts(signals, shapes) if signals else None
-        return GatedScaling(self._mixture(dataclasses.replace(shapes, outputs=outputs)), scale, shared)
+        module = GatedScaling(self._mixture(dataclasses.replace(shapes, outputs=outputs)), scale, shared)
+        # Other experts may fill in details, and Node2Vec refuses another graph, even where their share is 0.
+        is_usual = not self.experts and (self.backbone, self.structure) == ("gcn", "degree")
+        module.skips_unused_experts = is_usual and not self.released
+        return module
 
     def _mixture(self, shapes: Shapes) -> calkit.Mixture | None:
         common = {"preset": self.preset, "feature_width": self.feature_width}
