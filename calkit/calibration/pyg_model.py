@@ -24,46 +24,71 @@ class CalibratedModel(nn.Module):
 
     Those serve as logits too. A model with one output, or with several labels, gets log-odds in its own
     shape. With `probs`, the model returns probabilities and so does this. `graph` is for a model whose
-    arguments do not hold its edges.
+    arguments do not hold its edges. A `calkit.Rule` may stand for the calibrator, and adds `decide`.
     """
 
+    rule: Any = None
+
     def __init__(
-        self, model: nn.Module, calibrator: Calibrator, *, probs: bool = False, graph: Graph | None = None
+        self, model: nn.Module, calibrator: Any, *, probs: bool = False, graph: Graph | None = None
     ) -> None:
         super().__init__()
-        self.model, self.calibrator, self.probs, self.graph = model, calibrator, probs, graph
+        self.model, self.probs, self.graph = model, probs, graph
+        self._use(calibrator)
         self.training = False
         self.register_load_state_dict_pre_hook(_allow_no_calibrator)
 
+    def _use(self, method: Any) -> None:
+        self.rule = method if _is_rule(method) else None
+        self.calibrator: Calibrator = method.calibrator if self.rule else method
+
     def get_extra_state(self) -> Tensor:
-        """The calibrator's file, with the known labels that it needs to give the same output."""
+        """The calibrator's or rule's file, with the known labels that it needs to give the same output."""
         model = self.calibrator
         if model.state is None:
             return torch.empty(0, dtype=torch.uint8)
-        content = encoded(*model.state.stored(model, model.metadata, embed_labels=True))
-        return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+        parts = self.rule.stored(True) if self.rule else model.state.stored(model, model.metadata, True)
+        return torch.frombuffer(bytearray(encoded(*parts)), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
         if len(state):
             # safetensors reads a file's metadata only from a path.
             with tempfile.TemporaryDirectory() as folder:
                 (path := Path(folder, "checkpoint")).write_bytes(state.cpu().numpy().tobytes())
-                self.calibrator = load_calibrator(path, self.calibrator.registry)
+                self._use(load_calibrator(path, self.calibrator.registry))
+
+    def _outputs(self, args: Any, kwargs: dict[str, Any]) -> tuple[Graph | None, dict[str, Tensor]]:
+        """The graph among the model's arguments, and its output under the name of its kind."""
+        role = "probs" if self.probs else "logits"
+        output = Task.of(self.calibrator.multilabel).merged(evaluated(self.model, args, kwargs), role)
+        return graph_among([*args, *kwargs.values()], len(output), self.graph), {role: output}
+
+    def decide(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Takes the arguments of the model and the keywords of its rule's `decide`."""
+        if self.rule is None:
+            raise InputError('This model has no rule. Make it with calibrate_model(..., rule="sets").')
+        own = {name: kwargs.pop(name, None) for name in ("train", "known", "held_out", "groups", "prior")}
+        graph, scores = self._outputs(args, kwargs)
+        return self.rule.decide(graph, **scores, **own)
 
     def forward(
         self, *args: Any, train: Any = None, known: Any = None, prior: Any = None, **kwargs: Any
     ) -> Tensor:
         """`train`, `known` and `prior` go to the calibrator, as in its `predict`."""
-        role = "probs" if self.probs else "logits"
-        output = Task.of(self.calibrator.multilabel).merged(evaluated(self.model, args, kwargs), role)
-        graph = graph_among([*args, *kwargs.values()], len(output), self.graph)
-        scores = {role: output}
-        result = self.calibrator.predict(graph, train=train, known=known, prior=prior, **scores)
+        graph, scores = self._outputs(args, kwargs)
+        (output,) = scores.values()
+        result = (self.rule or self.calibrator).predict(
+            graph, train=train, known=known, prior=prior, **scores
+        )
         logits = result.logits.to(output.device)
         if not self.calibrator.multilabel and logits.numel() == output.numel():
             return logits.softmax(1) if self.probs else logits.log_softmax(1)
         log_odds = logits if self.calibrator.multilabel else logits[:, 1] - logits[:, 0]
         return (log_odds.sigmoid() if self.probs else log_odds).reshape(output.shape)
+
+
+def _is_rule(method: Any) -> bool:
+    return getattr(method, "plugin_kind", None) == "rule"
 
 
 def _allow_no_calibrator(module: CalibratedModel, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -74,10 +99,13 @@ def _allow_no_calibrator(module: CalibratedModel, state: dict[str, Any], prefix:
 def calibrate_model(
     model: nn.Module,
     data: Any,
-    calibrator: str | Calibrator = "evidence",
+    calibrator: str | Calibrator | None = None,
     *,
+    rule: Any = None,
     calibration: Any = None,
     train: Any = None,
+    held_out: Any = None,
+    groups: Any = None,
     inputs: Sequence[Any] | None = None,
     weights: Any = None,
     probs: bool = False,
@@ -88,9 +116,12 @@ def calibrate_model(
     Args:
         model: The trained model.
         data: Its `Data`, with the labels in `y`; for graph classification, a `Batch` of held-out graphs.
-        calibrator: A spec such as "ts" or "gets:k=2", or a calibrator to fit.
+        calibrator: A spec such as "ts" or "gets:k=2", or a calibrator to fit; "evidence" by default.
+        rule: A spec such as "sets:coverage=0.9", or a rule to fit. The result then has `decide`.
         calibration: The nodes to fit on, as a mask or indices; `data.val_mask` by default.
         train: The nodes that the model was trained on; `data.train_mask` by default.
+        held_out: The nodes that set the rule's threshold; a part of `calibration` by default.
+        groups: A name for each node, if the rule makes its promise by group.
         inputs: The model's arguments. By default they are taken from `data` by their names.
         weights: How often each calibration node counts; once by default.
         probs: Whether the model returns probabilities, not logits or log-probabilities.
@@ -101,7 +132,12 @@ def calibrate_model(
     if calibration is None:
         raise InputError("data has no val_mask. Pass calibration=, a mask or the indices of held-out nodes.")
     train = getattr(data, "train_mask", None) if train is None else train
-    calibrator = default_registry().calibrator(calibrator) if isinstance(calibrator, str) else calibrator
+    method = _method(calibrator, rule)
+    for_rule = {
+        name: value for name, value in [("held_out", held_out), ("groups", groups)] if value is not None
+    }
+    if for_rule and not _is_rule(method):
+        raise InputError(f"{min(for_rule)}= is for a rule. Pass rule= too.")
     args, kwargs = arguments_from(data, model) if inputs is None else (inputs, {})
     try:
         output = evaluated(model, args, kwargs)
@@ -118,11 +154,21 @@ def calibrate_model(
     arguments, rows = [*args, *kwargs.values()], len(output)
     edges = unseen_edges(data, arguments, rows)
     scores = {role: output}
-    nodes = {"calibration": calibration, "train": train, "weights": weights}
-    calibrator.fit(
-        graph_among(arguments, rows, edges), labels=data.y, multilabel=multilabel, **nodes, **scores
-    )
-    return CalibratedModel(model, calibrator, probs=probs, graph=edges)
+    nodes = {"calibration": calibration, "train": train, "weights": weights} | for_rule
+    method.fit(graph_among(arguments, rows, edges), labels=data.y, multilabel=multilabel, **nodes, **scores)
+    return CalibratedModel(model, method, probs=probs, graph=edges)
+
+
+def _method(calibrator: Any, rule: Any) -> Any:
+    """The rule if there is one, with the calibrator in it."""
+    registry = default_registry()
+    calibrator = registry.calibrator(calibrator) if isinstance(calibrator, str) else calibrator
+    if rule is None:
+        return calibrator or registry.calibrator("evidence")
+    rule = rule if _is_rule(rule) else registry.create("rule", rule)
+    if calibrator is not None:
+        rule.calibrator = calibrator
+    return rule
 
 
 def _require_usable(model: Any, data: Any) -> None:

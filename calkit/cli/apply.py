@@ -12,9 +12,11 @@ from calkit.utils.files import blaming
 
 if TYPE_CHECKING:
     from calkit.calibration.calibrator import Calibrator
+    from calkit.calibration.prediction import Prediction
     from calkit.io import Layout
+    from calkit.rules import Decision
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A calibrator that `calkit fit` saved.")]
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A calibrator or rule that `calkit fit` saved.")]
 Out = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="The .csv, .tsv, .parquet, .npy, .npz, .pt or .safetensors to write."),
@@ -22,6 +24,10 @@ Out = Annotated[
 Suspects = Annotated[
     int | None,
     typer.Option(min=1, metavar="N", help="Print the N nodes where the classifier is most likely wrong."),
+]
+Groups = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="A name per node, for a rule that makes its promise by group."),
 ]
 Prior = Annotated[
     str | None,
@@ -42,6 +48,8 @@ def apply(
     features: files.Features = None,
     train: files.Train = None,
     known: files.Known = None,
+    held_out: files.HeldOut = None,
+    groups: Groups = None,
     prior: Prior = None,
     out: Out = None,
     suspects: Suspects = None,
@@ -51,8 +59,9 @@ def apply(
     device: Device = "auto",
     backend: BackendOption = Backend.auto,
 ) -> None:
-    """Turn your classifier's outputs into calibrated probabilities."""
+    """Turn your classifier's outputs into calibrated probabilities and, with a rule, into decisions."""
     import calkit
+    from calkit.cli import rules
     from calkit.cli.output import writers
     from calkit.cli.output.predictions import Predictions
     from calkit.ops.backend import resolve_device
@@ -65,14 +74,19 @@ def apply(
         "features": features,
         "train": train,
         "known": known,
+        "held_out": held_out,
+        "groups": groups,
     }
     if out is not None:
         files.protect(out, [model, *paths.values(), *(plugins or ())])
         writers.check_output(out)
     elif suspects is None:
         raise InputError("Pass --out FILE, --suspects N, or both.")
-    calibrator = calkit.load(model, plugins=plugins or ())
+    loaded = calkit.load(model, plugins=plugins or ())
+    rule, calibrator = (loaded, loaded.calibrator) if isinstance(loaded, calkit.Rule) else (None, loaded)
     with blaming(model):
+        if rule is None and (held_out or groups):
+            raise InputError("it has no rule, which --held-out and --groups are for. Fit it with --rule.")
         layout = calkit.io.Layout.from_metadata(calibrator.metadata)
         _require_suitable(calibrator, layout, edges, suspects)
     data = calkit.io.load_inputs(
@@ -80,25 +94,33 @@ def apply(
     ).to(resolve_device(device))
     if out is not None:
         writers.check_ids_fit(out, data.nodes.ids)
+    shares = _shares(prior, data.class_names, calibrator.multilabel)
+    arguments = {"probs": data.probs, "train": data.train, "known": data.known, "prior": shares}
     with calkit.use_backend(backend.value):
-        result = calibrator.predict(
-            data.graph,
-            data.logits,
-            probs=data.probs,
-            train=data.train,
-            known=data.known,
-            prior=_shares(prior, data.class_names, calibrator.multilabel),
-        )
-    predictions = Predictions.of(result, data)
+        decision = None if rule is None else rules.apply_rule(rule, data, **arguments)
+        result = decision.prediction if decision else calibrator.predict(data.graph, data.logits, **arguments)
+    predictions = Predictions.of(result, data, decision)
     if out is not None:
         writers.write_predictions(out, predictions)
-    notes = [f"Calibration changed {result.changed.sum():,} of {result.changed.numel():,} predictions."]
-    if result.prior is not None:
-        pairs = zip(data.class_names, result.prior.tolist(), strict=True)
-        notes.append(f"The class shares are {', '.join(f'{name}={share:.3g}' for name, share in pairs)}.")
-    files.tell(data, quiet, *notes)
+    files.tell(data, quiet, *_notes(result, decision, data.class_names))
     if suspects is not None:
         typer.echo(writers.as_text(predictions.suspects(suspects)), nl=False)
+
+
+def _notes(result: "Prediction", decision: "Decision | None", class_names: list[str]) -> list[str]:
+    notes = [f"Calibration changed {result.changed.sum():,} of {result.changed.numel():,} predictions."]
+    if result.prior is not None:
+        pairs = zip(class_names, result.prior.tolist(), strict=True)
+        notes.append(f"The class shares are {', '.join(f'{name}={share:.3g}' for name, share in pairs)}.")
+    if decision is not None:
+        count, nodes = int(decision.chosen.sum()), len(decision.chosen)
+        outcomes = {
+            "sets": f"A set has {count / nodes:.3g} classes on average.",
+            "answers": f"{count:,} of {nodes:,} nodes are answered.",
+            "flags": f"{count:,} of {nodes:,} nodes are flagged.",
+        }
+        notes += [decision.certificate.summary, outcomes[decision.form]]
+    return notes
 
 
 def _shares(prior: str | None, class_names: list[str], multilabel: bool) -> str | list[float] | None:

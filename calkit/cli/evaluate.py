@@ -1,11 +1,15 @@
 """`calkit evaluate`: scores for predictions in files."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from calkit.cli import files
 from calkit.cli.options import Json
 from calkit.utils.files import blaming
+
+if TYPE_CHECKING:
+    from calkit.io import Inputs
+    from calkit.task import Task
 
 
 def evaluate(
@@ -17,6 +21,7 @@ def evaluate(
     edges: files.Edges = None,
     weights: files.Weights = None,
     groups: files.Groups = None,
+    decisions: files.Decisions = None,
     report: files.Report = None,
     classes: files.Classes = None,
     directed: files.Directed = False,
@@ -38,7 +43,7 @@ def evaluate(
         "test": nodes,
         "edges": edges,
     }
-    paths |= {"weights": weights, "groups": groups}
+    paths |= {"weights": weights, "groups": groups, "decisions": decisions}
     files.protect(report, paths.values())
     data = calkit.io.load_inputs(
         **paths, directed=directed, multilabel=multilabel, class_names=files.class_list(classes)
@@ -53,14 +58,28 @@ def evaluate(
         "multilabel": multilabel,
     }
     scores = calkit.evaluate(data.labels, logits=data.logits, probs=data.probs, groups=data.groups, **chosen)
+    task = Task.of(multilabel)
+    if data.decisions is not None:
+        scores["decisions"] = {data.decisions.form: _decision_results(data, task)}
     if report is not None:
-        task = Task.of(multilabel)
         drawn = calkit.report.diagnostics(
             task.probs(task.read_scores(data.logits, data.probs)), data.labels, **chosen
         )
         calkit.report.write_scores_report(report, {"scores": scores}, diagnostics={"scores": drawn})
     files.tell(data, quiet)
     if as_json:
+        for results in scores.get("decisions", {}).values():
+            del results["diagnostics"]
         print(json.dumps(scores, indent=2))
     else:
         calkit.report.print_scores(scores)
+
+
+def _decision_results(data: "Inputs", task: "Task") -> dict[str, Any]:
+    from calkit.rules import Choices
+
+    probs = task.probs(task.read_scores(data.logits, data.probs))
+    choices = Choices(
+        **vars(data.decisions), probs=probs, task=task, graph=data.graph, class_names=data.class_names
+    )
+    return choices.results(data.labels, nodes=data.test, weights=data.weights, groups=data.groups)

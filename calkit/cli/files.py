@@ -30,6 +30,10 @@ Edges = Annotated[str | None, _file("An edge list, an edge_index or an adjacency
 Features = Annotated[str | None, _file("A row of numbers per node.")]
 Calibration = Annotated[str, _file("The nodes to fit on, held out from training: ids or a mask.")]
 Train = Annotated[str | None, _file("The nodes that the classifier was trained on: ids or a mask.")]
+HeldOut = Annotated[
+    str | None, _file("For a rule: labelled nodes, unseen by the classifier, that set its threshold.")
+]
+Decisions = Annotated[str | None, _file("What `calkit apply` wrote for a rule. They are scored too.")]
 Scored = Annotated[str | None, _file("The nodes to score: ids or a mask. All by default.")]
 Weights = Annotated[str | None, _file("Sample weights: a number per node, not negative.")]
 Groups = Annotated[str | None, _file("A name per node, such as its region. Each group is scored too.")]

@@ -1,7 +1,7 @@
 """`calkit fit`: from files to a saved calibrator."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,7 +9,22 @@ from calkit.cli import files
 from calkit.cli.options import Backend, BackendOption, Device, Plugins
 from calkit.errors import InputError
 
-Spec = Annotated[str, typer.Option("--calibrator", "-c", metavar="SPEC", help="NAME or NAME:key=value,...")]
+if TYPE_CHECKING:
+    from calkit.calibration.examples import Examples
+    from calkit.io import Inputs
+    from calkit.rules import Rule
+    from calkit.task import Task
+
+DEFAULT_CALIBRATOR = "evidence"
+
+Spec = Annotated[
+    str | None,
+    typer.Option("--calibrator", "-c", metavar="SPEC", help="NAME[:key=value,...]. Default: evidence."),
+]
+RuleSpec = Annotated[
+    str | None,
+    typer.Option("--rule", metavar="SPEC", help="Also decide, with a guarantee: sets, abstain or flag."),
+]
 Out = Annotated[Path, typer.Option(metavar="MODEL", help="The .safetensors file to write.")]
 EmbedLabels = Annotated[
     bool, typer.Option("--embed-labels", help="Save the known labels too, so that apply needs no --known.")
@@ -30,7 +45,9 @@ def fit(
     features: files.Features = None,
     weights: files.Weights = None,
     groups: files.Groups = None,
-    spec: Spec = "evidence",
+    spec: Spec = None,
+    rule_spec: RuleSpec = None,
+    held_out: files.HeldOut = None,
     out: Out,
     check: Check = True,
     report: files.Report = None,
@@ -45,8 +62,9 @@ def fit(
 ) -> None:
     """Fit a calibrator to your classifier's outputs, save it, and say whether it helps."""
     import calkit
-    from calkit.calibration.examples import Examples
+    from calkit.cli import rules
     from calkit.ops.backend import resolve_device
+    from calkit.registry import registry_with
     from calkit.task import Task
 
     files.require_scores(logits, probs)
@@ -60,11 +78,16 @@ def fit(
         "features": features,
         "weights": weights,
         "groups": groups,
+        "held_out": held_out,
     }
     files.protect(out, [*paths.values(), *(plugins or ())])
     files.protect(report, [*paths.values(), *(plugins or ())])
-    _require_compatible(out, check, report, groups)
-    model = calkit.calibrator(spec, plugins=plugins or ())
+    registry = registry_with(plugins or ())
+    rule = None if rule_spec is None else rules.make_rule(registry, rule_spec, spec)
+    _require_compatible(out, check, report, groups, rule, held_out)
+    model = (
+        registry.calibrator(DEFAULT_CALIBRATOR if spec is None else spec) if rule is None else rule.calibrator
+    )
     if multilabel:
         model.require_task(Task.of(multilabel))
     if model.needs_graph and edges is None:
@@ -72,21 +95,48 @@ def fit(
     data = calkit.io.load_inputs(
         **paths, directed=directed, multilabel=multilabel, class_names=files.class_list(classes)
     ).to(resolve_device(device))
-    task, nodes = Task.of(multilabel), (data.calibration, data.train)
-    examples = Examples.of(task, data.graph, data.logits, data.probs, data.labels, *nodes, data.weights)
+    examples = _examples(data, Task.of(multilabel))
     with calkit.use_backend(backend.value):
-        model.state = model.fit_state(examples, examples.problems())
         model.metadata.update(data.layout.as_metadata())
-        model.save(out, embed_labels=embed_labels)
+        if rule is None:
+            model.state = model.fit_state(examples, examples.problems())
+        else:
+            rules.fit_rule(rule, examples, data)
+        (rule or model).save(out, embed_labels=embed_labels)
         files.tell(data, quiet)
-        print(f"Fitted {model.name} for {data.classes} classes, and wrote {out}.", flush=True)
+        fitted = model.name if rule is None else f"{rule.name} on {model.name}"
+        print(f"Fitted {fitted} for {data.classes} classes, and wrote {out}.", flush=True)
         if check:
             from calkit.cli.output.check import show_check
 
-            show_check(model, examples, data, report)
+            show_check(
+                model, examples, data, report, rules.held_out_results(rule, examples, data) if rule else {}
+            )
+        elif rule is not None:
+            print(rule.certificate.summary)
 
 
-def _require_compatible(out: Path, check: bool, report: Path | None, groups: str | None) -> None:
+def _examples(data: "Inputs", task: "Task") -> "Examples":
+    """Any held-out nodes are among their calibration nodes."""
+    from calkit.calibration.examples import Examples
+    from calkit.rules.request import with_held_out
+
+    nodes = data.calibration
+    if data.held_out is not None:
+        nodes = with_held_out(task, data.logits, data.probs, nodes, data.train, data.held_out)[0]
+    return Examples.of(
+        task, data.graph, data.logits, data.probs, data.labels, nodes, data.train, data.weights
+    )
+
+
+def _require_compatible(
+    out: Path, check: bool, report: Path | None, groups: str | None, rule: "Rule | None", held_out: str | None
+) -> None:
+    if held_out and rule is None:
+        raise InputError("--held-out is for the threshold of a rule. Pass --rule too.")
+    if rule is not None and rule.needs_groups:
+        rule.require_groups(groups is not None)
+        groups = None
     if not check and (report or groups):
         raise InputError("--report and --groups are for the check, so they do not go with --no-check.")
     if report is not None and report.resolve() == out.resolve():

@@ -8,7 +8,7 @@ import typer
 from calkit.cli.files import Quiet
 from calkit.cli.options import Backend, Plugins
 
-FILES = ("edges", "features", "labels", "logits", "probs", "train", "calibration", "test")
+FILES = ("edges", "features", "labels", "logits", "probs", "train", "calibration", "test", "groups")
 Names = list[str] | None
 Text = str | None
 
@@ -35,6 +35,10 @@ def run(
     ] = None,
     losses: Annotated[
         Names, _option("--loss", "SPEC", "The classifier's loss. Repeatable. Default: nll.")
+    ] = None,
+    rules: Annotated[
+        Names,
+        _option("--rule", "SPEC", "Also decide with each calibrator: sets, abstain or flag. Repeatable."),
     ] = None,
     plugins: Plugins = None,
     experts: Annotated[
@@ -72,6 +76,7 @@ def run(
     train: Annotated[Text, _option("--train", "FILE", "The classifier's training nodes.")] = None,
     calibration: Annotated[Text, _option("--calibration", "FILE", "The nodes to fit calibrators on.")] = None,
     test: Annotated[Text, _option("--test", "FILE", "The nodes to score.")] = None,
+    groups: Annotated[Text, _option("--groups", "FILE", "A name per node. Each group is scored too.")] = None,
     classes: Annotated[
         Text, _option("--classes", "A,B,...", "The class of each column of the logits.")
     ] = None,

@@ -8,13 +8,13 @@ from calkit.calibration.calibrator import Calibrator
 from calkit.calibration.prediction import Prediction
 from calkit.experiment.config import NO_SHIFT, UNCALIBRATED
 from calkit.experiment.cost import measured
+from calkit.experiment.decisions import Deciding
 from calkit.experiment.plan import Candidate
 from calkit.experiment.run import Logits, Run, Test
 from calkit.experiment.store import Record
 from calkit.metrics import evaluate
 from calkit.metrics.diagnostics import diagnostics
 from calkit.ops.backend import backend_name
-from calkit.task import Task
 
 
 def calibrate(run: Run, candidate: Candidate, logits: Logits) -> Record:
@@ -23,6 +23,7 @@ def calibrate(run: Run, candidate: Candidate, logits: Logits) -> Record:
     baseline = candidate.spec == UNCALIBRATED
     model, cost = (None, {"fit_seconds": 0.0}) if baseline else _fit(run, candidate, logits[NO_SHIFT])
     reads_known = model is not None and "known" in model.fitted.reads
+    deciding = Deciding(run, model, logits[NO_SHIFT]) if model is not None and run.config.rules else None
     rows = []
     for shift, test in run.tests.items():
         before = logits.get(shift, logits[NO_SHIFT])
@@ -31,7 +32,9 @@ def calibrate(run: Run, candidate: Candidate, logits: Logits) -> Record:
             prediction = _apply(run, model, test, before)
             after = prediction.logits
             mixture = _mixture(model, prediction) if shift == NO_SHIFT else {}
-        scores = _score(test, before, after, run.task, mixture)
+        scores = _score(run, test, before, after, mixture)
+        if deciding is not None:
+            scores["decisions"] = deciding.results(test, before)
         rows.append(
             {
                 "shift": shift,
@@ -78,9 +81,11 @@ def _mixture(model: Calibrator, prediction: Prediction) -> dict[str, Any]:
     return {"details": prediction.details, "history": model.history, "expert_names": model.expert_names}
 
 
-def _score(test: Test, before: Tensor, after: Tensor, task: Task, mixture: dict[str, Any]) -> Record:
-    labels, items = test.data.labels, test.items
-    scores = evaluate(labels, logits=after, nodes=items, graph=test.graph, multilabel=task.multilabel)
+def _score(run: Run, test: Test, before: Tensor, after: Tensor, mixture: dict[str, Any]) -> Record:
+    labels, items, task, groups = test.data.labels, test.items, run.task, run.source.groups
+    scores = evaluate(
+        labels, logits=after, nodes=items, graph=test.graph, groups=groups, multilabel=task.multilabel
+    )
     probs = task.probs(after)
     old, new = (task.answers(table[items]) for table in (before, after))
     return scores | {

@@ -29,6 +29,7 @@ class Files(msgspec.Struct, kw_only=True, omit_defaults=True):
     train: str | None = None
     calibration: str | None = None
     test: str | None = None
+    groups: str | None = None
 
     def given(self) -> dict[str, Any]:
         return msgspec.to_builtins(self)
@@ -54,6 +55,7 @@ class Config(msgspec.Struct, kw_only=True):
     losses: list[str] = []
     calibrators: list[str] = []
     grid: dict[str, dict[str, list[Any]]] = {}
+    rules: list[str] = []
     experts: list[str] = []
     gate: str | None = None
     shifts: list[str] = []

@@ -49,6 +49,11 @@ def check_names(config: Config, registry: Registry) -> None:
     """Whatever can be checked without the data."""
     for spec in config.classifiers:
         registry.create("classifier", spec)
+    for spec in config.rules:
+        if "calibrator" in registry.prepare("rule", spec)[1]:
+            raise InputError(f"A rule is tried on every calibrator. Name those with -c, not in {spec!r}.")
+        if (rule := registry.create("rule", spec)).needs_groups:
+            rule.require_groups(config.files.groups is not None)
     for spec in config.shifts:
         parse_shift(spec)
     for kind, specs in ("loss", config.losses), ("expert", config.experts), ("gate", [config.gate]):

@@ -31,6 +31,7 @@ class Source:
     logits: dict[str, Tensor] = field(default_factory=dict)
     parts: dict[str, Tensor] = field(default_factory=dict)
     summary: list[str] = field(default_factory=list, compare=False)  # what was read from each file
+    groups: list[str] | None = field(default=None, compare=False)  # no classifier depends on them
 
     @property
     def task(self) -> Task:
@@ -91,7 +92,10 @@ def _own_source(config: Config, registry: Registry) -> Source:
         name: data.task.read_scores(table.logits, table.probs)
         for name, table in zip(_classifier_names([file for _, file in scores]), tables, strict=False)
     }
-    return Source(data.name, data, logits, parts, [line for table in tables for line in table.summary])
+    summary = [line for table in tables for line in table.summary]
+    return Source(
+        data.name, data, logits, parts, summary, None if inputs.groups is None else inputs.groups.tolist()
+    )
 
 
 def _scores_like(first: Inputs, role: str, file: str, options: dict[str, Any]) -> Inputs:

@@ -57,7 +57,7 @@ class Sweep:
                 steps.skip(len(self.candidates))
                 continue
             logits = self._logits(training)
-            key = digest(self._key, training, logits)
+            key = digest(self._key, training, logits, self.executor.config.rules, self.executor.source.groups)
             yield from (
                 Job(digest(key, candidate), training, candidate, logits) for candidate in self.candidates
             )

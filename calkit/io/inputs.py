@@ -13,6 +13,7 @@ from calkit.errors import InputError
 from calkit.graph import Graph
 from calkit.io.join import Nodes
 from calkit.io.roles.columns import Rows
+from calkit.io.roles.decisions import Decisions
 
 
 class Layout(msgspec.Struct):
@@ -48,6 +49,8 @@ class Inputs:
     calibration: Tensor | None = None
     train: Tensor | None = None
     test: Tensor | None = None
+    held_out: Tensor | None = None
+    decisions: Decisions | None = None
     weights: Tensor | None = None  # NaN where the file has none
     groups: np.ndarray | None = None  # names; "" where the file has none
     class_names: list[str] = field(default_factory=list)

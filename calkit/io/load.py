@@ -17,6 +17,7 @@ from calkit.io.formats.table import Array, Table
 from calkit.io.inputs import Inputs, Layout
 from calkit.io.join import Nodes
 from calkit.io.roles.columns import Rows, as_table, rows_of, value_column
+from calkit.io.roles.decisions import Decisions, as_decisions
 from calkit.io.roles.edges import as_edges
 from calkit.io.roles.labels import UNKNOWN, Labels, as_flags
 from calkit.io.roles.matrices import as_fitted, as_matrix, in_order
@@ -39,6 +40,8 @@ def load_inputs(
     calibration: File | None = None,
     train: File | None = None,
     test: File | None = None,
+    held_out: File | None = None,
+    decisions: File | None = None,
     weights: File | None = None,
     groups: File | None = None,
     directed: bool = False,
@@ -197,6 +200,11 @@ class _Job:
         self.result.groups = self.nodes_for(rows, role).spread(rows, "")
         return f"{rows.summary}; groups {listing(sorted(set(rows.values) - {''}))}"
 
+    def decisions(self, role: str) -> str:
+        rows, form, positive = as_decisions(self.read(role), self.result.class_names)
+        self.result.decisions = Decisions(form, self.nodes_for(rows, role).arrange(rows)[0], positive)
+        return form
+
     def finish(self) -> Inputs:
         result, layout = self.result, self.result.layout
         checks.require_disjoint(calibration=result.calibration, train=result.train, test=result.test)
@@ -218,3 +226,4 @@ _MAY_BE_UNKNOWN = ("labels", "known", "groups")
 _STEPS = {"logits": _Job.scores, "probs": _Job.scores, "features": _Job.features}
 _STEPS |= {"labels": _Job.labels, "known": _Job.labels, "edges": _Job.edges}
 _STEPS |= dict.fromkeys(names.SPLITS, _Job.node_set) | {"weights": _Job.weights, "groups": _Job.groups}
+_STEPS |= {"decisions": _Job.decisions}

@@ -13,11 +13,14 @@ SOURCE = "(source|src)(id)?|startid|from(nodeid)?|node1|id1"
 TARGET = "(target|dst)(id)?|endid|to(nodeid)?|node2|id2|dest|destination"
 SPLIT = "split|set|subset|partition"
 PREDICTION = "(classifier)?prediction|predicted|y?pred"
+IN_SET, ANSWERED, FLAGGED = "in_set", "answered", "flagged"  # how `apply` names a rule's decisions
+DECISION = "inset.*|answered|flagged.*"
 # The words for each set, best first: cal beside val is a set of its own.
 SPLITS = {
     "train": ["train(ing)?"],
     "calibration": ["cal(ib|ibration)?", "val(id|idation)?"],
     "test": ["test(ing)?"],
+    "held_out": ["h[eo]ld[ _-]?out"],
 }
 SETS = {role: [f"(is)?{w}(masks?|idx|index|ids)?" for w in words] for role, words in SPLITS.items()}
 ANY_SPLIT, ANY_SET = ("|".join(w for words in each.values() for w in words) for each in (SPLITS, SETS))
@@ -34,6 +37,7 @@ USUAL = SETS | {
     "known": ["known", "labels?", LABEL],
     "weights": ["(sample)?weights?"],
     "groups": ["groups?"],
+    "decisions": [DECISION],
 }
 _HEADER = f"{WEAK_ID}|{LABEL}|{SOURCE}|{TARGET}|{SPLIT}|known|weights?|groups?|index|logits?|mask|smiles"
 _NEO4J_TYPE = r".*:(ID|START_ID|END_ID|LABEL)(\(.*\))?$|:(int|long|float|double|boolean|string)$"

@@ -2,6 +2,7 @@ from .calibration_plots import diagnostics as diagnostics
 from .calibration_plots import plot_degree as plot_degree
 from .calibration_plots import plot_reliability as plot_reliability
 from .calibration_plots import reliability_diagram as reliability_diagram
+from .decision_plots import plot_decisions as plot_decisions
 from .expert_plots import plot_expert_graph as plot_expert_graph
 from .expert_plots import plot_expert_selection as plot_expert_selection
 from .expert_plots import plot_gate_weights as plot_gate_weights

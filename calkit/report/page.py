@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from calkit.report import tables
 from calkit.report.calibration_plots import plot_degree, plot_reliability
+from calkit.report.decision_plots import plot_decisions
 from calkit.report.evaluation import comparison_table, evaluation_legend
 from calkit.report.expert_plots import plot_expert_graph, plot_expert_selection, plot_gate_weights
 from calkit.report.summary import (
@@ -37,6 +38,12 @@ _EXPERT_PLOTS = {
     "selected": plot_expert_selection,
     "gate_weights": plot_gate_weights,
     "graph": plot_expert_graph,
+}
+_DECISION_CAPTIONS = {
+    "sets": "Coverage is how often a set holds the true class. It is promised for each class or degree only "
+    "if the rule asks for that.",
+    "answers": "The error rate among the most confident nodes. Each dot is a run's threshold.",
+    "flags": "The precision among the likeliest nodes. Each dot is a run's threshold.",
 }
 
 
@@ -69,12 +76,15 @@ def render_page(results: Mapping[str, Any], settings: Sequence[Setting]) -> str:
 
 def render_scores_page(comparison: Comparison, notes: Sequence[str]) -> str:
     with _page_style():
-        pictures = list(_calibration_pictures(_diagnostics(comparison.methods), {}))
+        pictures = [
+            *_calibration_pictures(_diagnostics(comparison.methods), {}),
+            *_decision_pictures(comparison),
+        ]
     return _template("scores.html").render(
         notes=notes,
         scores=comparison_table(comparison),
         legend=evaluation_legend(comparison),
-        group_tables=tables.group_tables(comparison),
+        group_tables=tables.group_tables(comparison) + tables.decision_tables(comparison),
         pictures=pictures,
     )
 
@@ -134,6 +144,17 @@ def _calibration_pictures(
         yield Picture("Degree", caption, [_image(plot_degree(on_graph))])
 
 
+def _decision_pictures(comparison: Comparison) -> Iterator[Picture]:
+    plotted = [method.name for method in _plotted(comparison)]
+    for rule, part in comparison.decisions.items():
+        methods = {method.name: method.rows for method in part.methods if method.name in plotted}
+        rows = [row for runs in methods.values() for row in runs]
+        if rows and all("diagnostics" in row for row in rows):
+            caption = _DECISION_CAPTIONS[rows[0]["diagnostics"]["form"]]
+            caption += f" {rows[0].get('summary', '')}" * (len(rows) == 1)
+            yield Picture(f"Decisions: {rule}", caption, [_image(plot_decisions(methods))])
+
+
 def _uses_its_gate(row: Row) -> bool:
     """Not if the fit stayed at temperature scaling, or took nothing from the experts under the gate."""
     gains, gated = row.get("expert_gains"), row["diagnostics"]["experts"]["names"]
@@ -169,6 +190,7 @@ def _pictures(setting: Setting, curves: Sequence[Any]) -> Iterator[Picture]:
     if len(setting.shifts) > PLOTTED_SHIFTS:
         remark += f" Figures show the {PLOTTED_SHIFTS - 1} hardest shifts."
     yield from _calibration_pictures(_diagnostics(_plotted(setting.main)), shifted, remark)
+    yield from _decision_pictures(setting.main)
     yield from _expert_pictures(setting.main)
     if curves := [curve for curve in curves if curve.get("shift", shifts[0]) in shifts]:
         caption = "The classifier's test scores before calibration, as a mean over runs."

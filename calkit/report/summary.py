@@ -24,6 +24,18 @@ MEASURES = SCORES | {
     "peak_memory_mb": Score("memory, MB", percent=False, better=None, decimals=0),
     "epochs": Score("epochs", percent=False, better=None),
 }
+DECISION_MEASURES = {
+    "coverage": Score("coverage", better=None),
+    "size": Score("set size", percent=False, decimals=3),
+    "singletons": Score("one class", better=None),
+    "answered": Score("answered", better="higher"),
+    "error": Score("error", better=None),
+    "flagged": Score("flagged", better=None),
+    "precision": Score("precision", better=None),
+    "recall": Score("recall", better=None),
+    "certified": Score("certified", better=None, decimals=0),
+}
+MEASURES |= DECISION_MEASURES
 
 
 def grouped[Item, Key: Hashable](items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -66,11 +78,9 @@ class Method:
         is_plain = self.calibrator.partition(":")[0] in ("ts", UNCALIBRATED)
         return 0 if is_plain else list(self.values("moved").values()).count(0)
 
-    def by_group(self) -> dict[Any, "Method"]:
-        """The same method, with the scores of one group as its rows."""
-        entries = (
-            (name, row["run"], part) for row in self.rows for name, part in row.get("groups", {}).items()
-        )
+    def parts(self, key: str) -> dict[Any, "Method"]:
+        """For each of its "groups" or "decisions": the same method, with those scores as its rows."""
+        entries = ((name, row["run"], part) for row in self.rows for name, part in row.get(key, {}).items())
         return {
             name: replace(self, rows=[{**part, "run": run} for _, run, part in found])
             for name, found in grouped(entries, lambda entry: entry[0]).items()
@@ -126,7 +136,15 @@ class Comparison:
 
     @cached_property
     def groups(self) -> dict[Any, "Comparison"]:
-        parts = (pair for method in self.methods for pair in method.by_group().items())
+        return self._parts("groups")
+
+    @cached_property
+    def decisions(self) -> dict[str, "Comparison"]:
+        """By rule."""
+        return self._parts("decisions")
+
+    def _parts(self, key: str) -> dict[Any, "Comparison"]:
+        parts = (pair for method in self.methods for pair in method.parts(key).items())
         by_name = grouped(parts, lambda pair: pair[0])
         return {name: Comparison([method for _, method in pairs]) for name, pairs in by_name.items()}
 
@@ -229,6 +247,8 @@ def _statistics(method: Method) -> dict[str, float | None]:
     statistics: dict[str, float | None] = {}
     for key in filter(method.values, MEASURES):
         statistics |= {key: method.mean(key), f"{key}_std": method.spread(key)}
+    for rule, part in method.parts("decisions").items():
+        statistics |= {f"{rule} {key}": value for key, value in _statistics(part).items()}
     return statistics
 
 

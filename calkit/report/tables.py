@@ -6,7 +6,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from calkit.experiment.config import NO_SHIFT
 from calkit.report.summary import (
+    DECISION_MEASURES,
     FEWEST_RUNS,
     KNOWN_MARK,
     LEVEL,
@@ -38,8 +40,13 @@ POSITIVE_LEGEND = (
 _LEGEND_IF_PRESENT = {
     "ece_positive": f"{POSITIVE_LEGEND} AP is average precision.",
     "moved": "Moved from TS is the mean total-variation distance from temperature scaling's probabilities.",
+    "decisions": "A rule's scores are on the test items that did not set its threshold.",
     "reads_known": f"{KNOWN_MARK} reads the known labels of other nodes, which the rest do not.",
 }
+DECISION_LEGEND = (
+    "All but the set size are in percent. One class is the share of sets that have just one, and certified "
+    "the share of runs whose labels were enough for the guarantee."
+)
 WINNER_RULE = f"better than every other method by a paired t-test (p < {LEVEL}; needs {FEWEST_RUNS} runs)."
 
 
@@ -226,10 +233,13 @@ def group_tables(comparison: Comparison, most: int | None = None) -> list[Table]
     if not groups:
         return []
     if most is not None and len(groups) > most:
-        remark = f"These are the {most} of {len(groups):,} groups that are furthest above their noise floor."
+        which = "are furthest above their noise floor" if comparison.has("nll") else "come first by name"
+        remark = f"These are the {most} of {len(groups):,} groups that {which}."
         groups = dict(sorted(groups.items(), key=lambda pair: -_excess_error(pair[1]))[:most])
     names, parts = list(map(printable, groups)), list(groups.values())
-    keys = _headline_keys(comparison) or shown_keys(comparison, MEASURES)
+    keys = _headline_keys(comparison) or shown_keys(
+        comparison, (key for key in MEASURES if key != "certified")
+    )
     if len(comparison.methods) == 1:
         columns = [Column(_heading(key), [_cell(c, c.methods[0], key) for c in parts]) for key in keys]
         return [Table("Scores by group", names, columns, remark)]
@@ -242,6 +252,23 @@ def group_tables(comparison: Comparison, most: int | None = None) -> list[Table]
 def _excess_error(comparison: Comparison) -> float:
     method, key = comparison.methods[-1], comparison.leading_error
     return (method.mean(key) or 0) - (method.mean(f"{key}_floor") or 0)
+
+
+def decision_tables(comparison: Comparison, most_groups: int | None = None) -> list[Table]:
+    """For each rule, methods by scores, and then its scores by group."""
+    tables = []
+    for rule, part in comparison.decisions.items():
+        columns = [
+            Column(_heading(key), [_cell(part, method, key) for method in part.methods])
+            for key in shown_keys(part, DECISION_MEASURES)
+        ]
+        rows, title = [row for method in part.methods for row in method.rows], printable(rule)
+        remark = printable(rows[0].get("summary", "")) if len(rows) == 1 else ""
+        tables.append(
+            Table(title, [method.name for method in part.methods], columns, remark, DECISION_LEGEND)
+        )
+        tables += [replace(t, title=f"{title}: {t.title}") for t in group_tables(part, most_groups)]
+    return tables
 
 
 def expert_tables(setting: Setting) -> list[Table]:
@@ -266,7 +293,12 @@ def detail_tables(setting: Setting, most_groups: int | None = None) -> list[Tabl
         replace(table, title=f"{setting.name}: {table.title}", legend=legend_of([setting]))
         for table in group_tables(setting.main, most_groups)
     ]
-    return shift_tables(setting) + by_group + expert_tables(setting)
+    decisions = [
+        replace(table, title=f"{setting.name}{f', {shift_name(shift)}' * (shift != NO_SHIFT)}: {table.title}")
+        for shift, comparison in setting.shifts.items()
+        for table in decision_tables(comparison, most_groups)
+    ]
+    return shift_tables(setting) + by_group + decisions + expert_tables(setting)
 
 
 def overview_tables(settings: Sequence[Setting]) -> list[Table]:

@@ -17,6 +17,7 @@ from calkit.report.tables import (
     WINNER_RULE,
     Column,
     Table,
+    decision_tables,
     detail_tables,
     group_tables,
     legend_of,
@@ -64,9 +65,9 @@ def print_scores(scores: Row, console: Console | None = None) -> None:
         )
     table.padding = (0, 1)
     console.print(table)
-    for by_group in group_tables(comparison, MOST_GROUPS):
+    for detail in (*group_tables(comparison, MOST_GROUPS), *decision_tables(comparison, MOST_GROUPS)):
         console.print()
-        _print(by_group, console)
+        _print(detail, console)
 
 
 def print_comparison(scores: Mapping[str, Row], console: Console | None = None) -> None:
@@ -78,6 +79,9 @@ def print_comparison(scores: Mapping[str, Row], console: Console | None = None) 
     for table in (comparison_table(comparison), *group_tables(comparison, MOST_GROUPS)):
         _print(table, console)
     console.print(Text(evaluation_legend(comparison), "dim"))
+    for table in decision_tables(comparison, MOST_GROUPS):
+        console.print()
+        _print(table, console)
 
 
 def _frame() -> RichTable:

@@ -4,4 +4,5 @@ from .candidates import Sample as Sample
 from .decision import Decision as Decision
 from .rule import Rule as Rule
 from .rule import Share as Share
+from .scoring import Choices as Choices
 from .scoring import Form as Form

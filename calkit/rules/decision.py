@@ -1,6 +1,7 @@
 """One application of a rule."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from calkit.calibration.prediction import Prediction
 from calkit.rules.candidates import Certificate
@@ -13,3 +14,7 @@ class Decision(Choices):
 
     prediction: Prediction
     certificate: Certificate
+
+    def results(self, labels: Any, **arguments: Any) -> dict[str, Any]:
+        certificate = {"certified": float(self.certificate.certified), "summary": self.certificate.summary}
+        return super().results(labels, **arguments) | certificate

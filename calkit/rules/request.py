@@ -48,47 +48,56 @@ class Request:
     logits: Tensor
     train: Tensor | None
     known: Tensor | None
+    given: Any = None  # the scores as they came, whose pandas index the other arguments are joined to
     groups: Tensor | None = None
     group_names: Sequence[str] = ()
 
     @staticmethod
-    def of(
-        rule: "Rule", graph: Any, logits: Any, probs: Any, train: Any, known: Any, groups: Any
-    ) -> "Request":
-        fitted, state, given = rule.calibrator.fitted, rule.fitted, logits if probs is None else probs
-        scores = fitted.task.read_scores(logits, probs)
-        graph = checked_graph(graph, scores, given)
-        known, groups = frames.aligned(given, known=known, groups=groups)
+    def of(rule: "Rule", graph: Any, logits: Any, probs: Any, train: Any, known: Any) -> "Request":
+        fitted, given = rule.calibrator.fitted, logits if probs is None else probs
+        # In float32 as in the fit, or rounding could move a node across the threshold.
+        scores, had_graph = (
+            fitted.task.read_scores(logits, probs).float(),
+            rule.fitted.fingerprint is not None,
+        )
+        graph, (known,) = checked_graph(graph, scores, given), frames.aligned(given, known=known)
+        if had_graph and graph is None:
+            raise InputError(
+                f"{rule.name} was fitted with a graph, and needs it to tell whether its threshold holds. "
+                "Pass it (--edges), or fit without one if the rows are independent."
+            )
         if train is not None:
             train = _nodes(given, scores, "train", train, allow_empty=True)
         if known is not None and fitted.task.multilabel:
             known = fitted.task.read_labels(known, None, *scores.shape).to(scores.device)
         elif known is not None:
             known = fitted.contexts(graph, scores, train, known)[0].known
-        request = Request(fitted.task, None if state.fingerprint is None else graph, scores, train, known)
-        if groups is None and state.groups is not None and state.has_same_nodes(graph):
-            return replace(request, groups=state.groups.to(scores.device), group_names=state.group_names)
-        return request.with_groups(rule, groups, state.group_names)
+        return Request(fitted.task, graph if had_graph else None, scores, train, known, given)
+
+    def with_groups_here(self, rule: "Rule", groups: Any) -> Self:
+        """On the graph that was fitted, the groups are remembered."""
+        state = rule.fitted
+        if groups is None and state.groups is not None and state.has_same_nodes(self.graph):
+            return replace(self, groups=state.groups.to(self.logits.device), group_names=state.group_names)
+        return self.with_groups(rule, groups, state.group_names)
 
     def with_groups(self, rule: "Rule", groups: Any, earlier: list[str]) -> Self:
         """Groups keep their `earlier` numbers, and new ones come after those."""
-        if groups is None and rule.needs_groups:
-            raise InputError(f"{rule.name} makes its promise by group. Pass groups= (--groups).")
+        rule.require_groups(groups is not None)
         if groups is None:
             return self
-        if not rule.needs_groups:
-            raise InputError(f"With these options {rule.name} does not use groups. Sets take by=group.")
+        (groups,) = frames.aligned(self.given, groups=groups)
         found, codes = group_codes(groups, len(self.logits))
         places = {name: place for place, name in enumerate(earlier)}
         numbers = torch.tensor([places.setdefault(str(name), len(places)) for name in found])
         numbers = numbers[checks.as_integers(codes, "groups")].to(self.logits.device)
         return replace(self, groups=numbers, group_names=list(places))
 
-    def held_out(self, rule: "Rule", named: Any, given: Any) -> tuple[HeldOut | None, Tensor | None]:
+    def held_out(self, rule: "Rule", named: Any) -> tuple[HeldOut | None, Tensor | None]:
         """The held-out nodes here and their labels, as far as each can be told."""
         state, device = rule.fitted, self.logits.device
         if named is not None:
-            return self._named(rule, _nodes(given, self.logits, "held_out", named))
+            return self._named(rule, _nodes(self.given, self.logits, "held_out", named))
         held = state.held.to(device)
         if state.fingerprint is None or not held.fits(len(self.logits)):
             return None, None
@@ -111,7 +120,7 @@ class Request:
         if rule.fitted.has_same_nodes(self.graph):
             require_unseen(rows, rule.fitted.held.seen.to(rows.device))
         labelled = (labels.view(len(labels), -1) >= 0).any(1).index_fill_(0, train, False).nonzero()[:, 0]
-        examples = Examples(self.task, self.graph, self.logits.float(), labels, labelled, train, None)
+        examples = Examples(self.task, self.graph, self.logits, labels, labelled, train, None)
         held = split(examples, rows, rule.hold_out, rule.per_class, rule.seed)[1]
         return held, labels[held.rows]
 
@@ -128,8 +137,10 @@ class Request:
             "other numbers here, or to use fresh ones, also name them as held_out= (--held-out)."
         )
 
-    def without(self, hidden: Tensor) -> Self:
-        return self if self.known is None else replace(self, known=self.known.index_fill(0, hidden, -1))
+    def without(self, held: HeldOut | None) -> Self:
+        if held is None or self.known is None:
+            return self
+        return replace(self, known=self.known.index_fill(0, held.hidden, checks.UNKNOWN))
 
     def predict(self, model: Calibrator, prior: Any = None) -> Prediction:
         return model.predict(self.graph, self.logits, train=self.train, known=self.known, prior=prior)

@@ -14,6 +14,7 @@ from torch import Tensor
 from calkit.calibration.calibrator import Calibrator
 from calkit.calibration.examples import Examples
 from calkit.calibration.file_format import SavedRule, write_file
+from calkit.calibration.prediction import Prediction
 from calkit.errors import CalibrationWarning, InputError, PluginError
 from calkit.graph import Graph
 from calkit.registry import Registry, default_registry
@@ -21,10 +22,10 @@ from calkit.registry.configurable import Configurable
 from calkit.registry.options import Seed
 from calkit.rules.candidates import Candidates, Certificate, Sample
 from calkit.rules.decision import Decision
-from calkit.rules.holding_out import HeldOut, label_check, split
+from calkit.rules.holding_out import HeldOut, split
 from calkit.rules.request import Request, with_held_out
 from calkit.rules.scoring import Form
-from calkit.rules.state import RuleState, marks_of
+from calkit.rules.state import RuleState
 from calkit.task import Task
 from calkit.utils import frames
 from calkit.utils.torch_state import plain_torch
@@ -33,13 +34,16 @@ Share = Annotated[float, msgspec.Meta(gt=0, lt=1)]
 
 
 class _CalibratorOption:
-    """It is set as a SPEC, and read as the calibrator that the SPEC names."""
+    """It is set as a SPEC or a calibrator, and read as the calibrator."""
 
     def __get__(self, rule: "Rule | None", owner: type) -> Any:
         return "evidence" if rule is None else rule._calibrator
 
-    def __set__(self, rule: "Rule", spec: str) -> None:
-        rule._spec = spec
+    def __set__(self, rule: "Rule", chosen: str | Calibrator) -> None:
+        vars(rule).pop("_calibrator", None)
+        rule._spec, rule.state = chosen if isinstance(chosen, str) else chosen.name, None
+        if not isinstance(chosen, str):
+            vars(rule)["_calibrator"] = chosen
 
 
 class Rule(Configurable):
@@ -97,7 +101,7 @@ class Rule(Configurable):
         return default_registry()
 
     def bind(self, name: str, registry: Any, factory_arguments: dict[str, Any] | None) -> None:
-        vars(self)["_calibrator"] = registry.calibrator(self._spec)
+        registry.prepare("calibrator", self._spec)
         super().bind(name, registry, factory_arguments)
 
     @cached_property
@@ -132,28 +136,29 @@ class Rule(Configurable):
 
     def fit_examples(self, examples: Examples, held_out: Tensor | None, groups: Any) -> Self:
         """`fit`, for checked arguments. Any `held_out` nodes are among their calibration nodes."""
-        model, graph = self.calibrator, examples.graph
+        self.require_groups(groups is not None)
         with plain_torch(examples.logits.device):
             rest, held = split(examples, held_out, self.hold_out, self.per_class, self.seed)
-            if not len(rest.calibration):
-                raise InputError("Every calibration node is held out, so none is left for the calibrator.")
+        if not len(rest.calibration):
+            raise InputError("Every calibration node is held out, so none is left for the calibrator.")
+        # A fit that fails must not leave a new calibrator with the old thresholds.
+        self.state, self.calibrator.state = None, self.calibrator.fit_state(rest, rest.problems())
+        return self.fit_thresholds(examples, rest, held, groups)
+
+    def fit_thresholds(self, examples: Examples, rest: Examples, held: HeldOut, groups: Any) -> Self:
+        """The second half of a fit, once the calibrator has been fitted on the `rest` of the examples."""
+        graph, labels = examples.graph, examples.labels[held.rows]
+        with plain_torch(examples.logits.device):
             request = Request(examples.task, graph, examples.logits, rest.train, rest.labels)
-            request = request.with_groups(self, groups, [])
-            # A fit that fails must not leave a new calibrator with the old thresholds.
-            self.state, model.state = None, model.fit_state(rest, rest.problems())
-            candidates, labels = request.candidates(model), examples.labels[held.rows]
-            self.state = RuleState(
-                self._certified(candidates, held, labels),
-                held,
-                marks_of(candidates, held.rows),
-                label_check(labels),
-                None if graph is None else graph.fingerprint,
-                None if graph is None else graph.feature_fingerprint,
-                list(candidates.group_names),
-                labels,
-                candidates.groups,
-            )
+            candidates = request.with_groups(self, groups, []).candidates(self.calibrator)
+            self.state = RuleState.of(self._certified(candidates, held, labels), candidates, held, labels)
         return self
+
+    def require_groups(self, given: bool) -> None:
+        if self.needs_groups and not given:
+            raise InputError(f"{self.name} makes its promise by group. Pass groups= (--groups).")
+        if given and not self.needs_groups:
+            raise InputError(f"With these options {self.name} does not use groups. Sets take by=group.")
 
     def _certified(self, candidates: Candidates, held: HeldOut, labels: Tensor) -> Certificate:
         size = len(candidates.probs), candidates.graph is not None
@@ -182,18 +187,18 @@ class Rule(Configurable):
         The held-out nodes' labels in `known` never reach the calibrator. They set the thresholds again if
         the graph or the predictions have changed. `held_out` names those nodes, or fresh ones, here.
         """
-        state, model, given = self.fitted, self.calibrator, logits if probs is None else probs
+        state, model = self.fitted, self.calibrator
         self._require_prior_allowed(prior)
-        request = Request.of(self, graph, logits, probs, train, known, groups)
+        request = Request.of(self, graph, logits, probs, train, known).with_groups_here(self, groups)
         with plain_torch(request.logits.device):
-            held, labels = request.held_out(self, held_out, given)
-            request = request.without(held.hidden) if held else request
+            held, labels = request.held_out(self, held_out)
+            request = request.without(held)
             candidates = request.candidates(model)
             if held_out is None and state.still_holds(candidates):
                 certificate = state.certificate_on(request.logits.device)
             else:
                 certificate = self._certified(candidates, *request.require_labels(self, held, labels))
-            decision = self._decided(candidates, certificate, given)
+            decision = self._decided(candidates, certificate, request.given)
         if prior is None:
             return decision
         prediction = request.predict(model, prior)
@@ -222,11 +227,27 @@ class Rule(Configurable):
             given=given if frames.is_pandas(given) else None,
             prediction=candidates.prediction,
             certificate=certificate,
+            class_names=candidates.class_names,
+            promise=self.promise,
         )
 
     def decide(self, graph: Graph | None, logits: Any = None, **arguments: Any) -> Tensor:
         """Bool [N, K] for sets, and otherwise [N]: `apply(...).chosen`."""
         return self.apply(graph, logits, **arguments).chosen
+
+    def predict(
+        self,
+        graph: Graph | None,
+        logits: Any = None,
+        *,
+        probs: Any = None,
+        train: Any = None,
+        known: Any = None,
+        prior: Any = None,
+    ) -> Prediction:
+        """The calibrator's `predict`, with the held-out nodes' labels hidden as in `apply`."""
+        request = Request.of(self, graph, logits, probs, train, known)
+        return request.without(request.held_out(self, None)[0]).predict(self.calibrator, prior)
 
     def save(self, path: str | os.PathLike[str], *, embed_labels: bool = False) -> None:
         """Writes one file with the calibrator in it. It holds no labels unless `embed_labels`."""

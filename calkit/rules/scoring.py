@@ -1,6 +1,7 @@
 """How decisions turned out: their scores, and what their plots need."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -28,6 +29,8 @@ class Choices:
     task: Task
     graph: Graph | None = None
     positive: int | None = None
+    class_names: Sequence[str] = ()
+    promise: dict[str, float] = field(default_factory=dict)
     given: Any = None  # the caller's scores, if they have a pandas index that others are to be joined to
 
     def evaluate(
@@ -43,21 +46,19 @@ class Choices:
             scores["groups"] = {names[code]: outcomes.at(items).scores() for code, items in parts.items()}
         return scores
 
-    def diagnostics(self, labels: Any, *, nodes: Any = None, weights: Any = None) -> dict[str, Any]:
-        """For `calkit.report`'s plots, as plain lists that JSON can hold."""
+    def results(
+        self, labels: Any, *, nodes: Any = None, weights: Any = None, groups: Any = None
+    ) -> dict[str, Any]:
+        """`evaluate`'s scores, and the "diagnostics" that `calkit.report` draws. JSON can hold them."""
         outcomes = self._outcomes(labels, nodes, weights)
-        data: dict[str, Any] = {"form": self.form, "scores": outcomes.scores()}
+        drawn: dict[str, Any] = {"form": self.form, "promise": self.promise}
         if self.form != "sets":
-            return data | outcomes.curve()
-        data["classes"] = outcomes.by_class()
-        if self.graph is not None:
-            # Neighbours, in bands that double: 0, 1, 2 to 3, 4 to 7 and so on.
-            bands = np.frexp((self.graph.in_degree.cpu().numpy()[outcomes.rows] - 1).clip(0))[1]
-            data["degrees"] = [
-                {"least": 2**band // 2, "nodes": len(items), **outcomes.at(items).scores()}
-                for band, items in _members(bands).items()
-            ]
-        return data
+            drawn |= outcomes.curve()
+        else:
+            drawn |= {"class": outcomes.by_class(), "class_names": list(self.class_names)}
+            if self.graph is not None:
+                drawn["degree"] = outcomes.by_degree(self.graph)
+        return self.evaluate(labels, nodes=nodes, weights=weights, groups=groups) | {"diagnostics": drawn}
 
     def _outcomes(self, labels: Any, nodes: Any, weights: Any) -> "_Outcomes":
         labels, weights = frames.aligned(self.given, labels=labels, weights=weights)
@@ -126,9 +127,16 @@ class _Outcomes:
         totals = np.bincount(classes, weights)
         sums = {name: np.bincount(classes, weights * values) for name, values in columns.items()}
         return [
-            {"class": int(k), "nodes": int(count[k])}
+            {"place": int(k), "nodes": int(count[k])}
             | {name: float(sums[name][k] / totals[k]) for name in sums}
             for k in count.nonzero()[0]
+        ]
+
+    def by_degree(self, graph: Graph) -> list[dict[str, float]]:
+        """By the number of neighbours, in bands that double: 0, 1, 2 to 3, 4 to 7 and so on."""
+        bands = _members(np.frexp((graph.in_degree.cpu().numpy()[self.rows] - 1).clip(0))[1])
+        return [
+            {"place": band, "nodes": len(items), **self.at(items).scores()} for band, items in bands.items()
         ]
 
     def curve(self) -> dict[str, list[float]]:

@@ -10,7 +10,7 @@ from calkit.calibration.file_format import RULE, SavedRule
 from calkit.errors import InputError
 from calkit.graph import Graph
 from calkit.rules.candidates import Candidates, Certificate
-from calkit.rules.holding_out import HeldOut
+from calkit.rules.holding_out import HeldOut, label_check
 
 _THRESHOLDS = "thresholds."
 _SAME_WITHIN = 1e-3  # of a mean log-probability: above what back ends differ by
@@ -33,6 +33,15 @@ class RuleState:
     group_names: list[str]
     labels: Tensor | None
     groups: Tensor | None
+
+    @classmethod
+    def of(cls, certificate: Certificate, candidates: Candidates, held: HeldOut, labels: Tensor) -> Self:
+        graph, marks = candidates.graph, marks_of(candidates, held.rows)
+        edges, features = (None, None) if graph is None else (graph.fingerprint, graph.feature_fingerprint)
+        names = list(candidates.group_names)
+        return cls(
+            certificate, held, marks, label_check(labels), edges, features, names, labels, candidates.groups
+        )
 
     def has_same_edges(self, graph: Graph | None) -> bool:
         return graph is not None and graph.fingerprint == self.fingerprint

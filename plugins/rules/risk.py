@@ -8,6 +8,7 @@ needed.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,7 +48,7 @@ class Test:
             passed[passed] = hypergeom.cdf(seen, drawn + listed, seen + too_many, drawn) <= level
         return passed
 
-    @property
+    @cached_property
     def fewest(self) -> int:
         """With fewer nodes it fails, even if none is a mistake."""
         least = math.log1p(-self.confidence) / math.log1p(-self.bound)
@@ -63,41 +64,42 @@ def lowest_threshold(
     If none is certified it is infinite, and comes with about how many held-out nodes would be enough.
     """
     reference = np.sort(probs[sample.reference].cpu().numpy())[::-1]
-    sizes = np.unique(np.geomspace(1, len(reference), int(math.log(len(reference), _STEP)) + 2).round())
-    thresholds = reference[sizes.astype(int) - 1]
+    ranks = np.unique(np.geomspace(1, len(reference), int(math.log(len(reference), _STEP)) + 2).round())
+    thresholds = reference[ranks.astype(int) - 1]
     held = probs[sample.rows].cpu().numpy()
     count, mistakes = (_at_or_above(each, thresholds) for each in (held, held[is_mistake.cpu().numpy()]))
-    passed = test.passes(mistakes, count)
-    start = _surest(reference, thresholds, len(held), test)
-    last = start + np.append(passed[start:], False).argmin() - 1
-    if last >= start:
-        return float(thresholds[last]), None
-    return math.inf, _enough(mistakes[start], count[start], len(held), test)
+    sizes = _at_or_above(reference, thresholds)
+    # What the probabilities lead one to expect of the held-out nodes at each threshold.
+    share, size = np.cumsum(1 - reference)[sizes - 1] / sizes, sizes * len(held) / len(reference)
+    start = _surest(share, size, test)
+    if certified := np.append(test.passes(mistakes[start:], count[start:]), False).argmin():
+        return float(thresholds[start + certified - 1]), None
+    # The 1 keeps a few mistakes, or none, from overruling the probabilities.
+    share = (share * (mistakes + 1) / (share * count + 1)).clip(max=1)
+    return math.inf, _enough(share, sizes / len(reference), len(held), test)
 
 
 def _at_or_above(values: NDArray, thresholds: NDArray) -> NDArray:
     return len(values) - np.sort(values).searchsorted(thresholds)
 
 
-def _surest(reference: NDArray, thresholds: NDArray, held: int, test: Test) -> int:
-    """Where to start: the threshold that is likeliest to pass, if the probabilities are right.
+def _surest(share: NDArray, count: NDArray, test: Test) -> int:
+    """Where to start: the threshold that is likeliest to pass, with this `share` of mistakes among `count`.
 
     The very top would be a poor start, since it holds too few nodes to prove anything.
     """
-    sizes = _at_or_above(reference, thresholds)
-    share = np.cumsum(1 - reference)[sizes - 1] / sizes
-    count = sizes * held / len(reference)
     # Square roots give counts of rare events the same spread; the 1 is for the test's whole numbers.
     room = np.sqrt(test.bound * count * (1 - share)) - np.sqrt((share * count + 1) * (1 - test.bound))
     return int(np.where(count >= min(test.fewest, count[-1]), room, -np.inf).argmax())
 
 
-def _enough(mistakes: int, count: int, held: int, test: Test) -> int | None:
-    """How many held-out nodes would pass, if mistakes stayed as common as they are."""
-    if not held:
-        return test.fewest
-    passed = test.passes(np.round(mistakes * _GROWTH), np.floor(count * _GROWTH))
-    return math.ceil(held * _GROWTH[passed.argmax()]) if passed.any() else None
+def _enough(share: NDArray, volume: NDArray, held: int, test: Test) -> int | None:
+    """How many held-out nodes would pass, if a threshold takes `volume` of them with `share` of mistakes."""
+    for more in np.ceil(max(held, test.fewest) * _GROWTH):
+        best = _surest(share, count := np.floor(more * volume), test)
+        if test.passes(np.ceil(share * count)[best : best + 1], count[best]).all():
+            return int(more)
+    return None
 
 
 def shortfall(held: int, needed: int | None) -> str:

@@ -13,10 +13,14 @@ from calkit.io import Inputs
 _OPTIONS = {"edges": "--edges", "features": "--features", "training nodes": "--train"}
 
 
-def show_check(model: Calibrator, examples: Examples, data: Inputs, page: Path | None) -> None:
+def show_check(
+    model: Calibrator, examples: Examples, data: Inputs, page: Path | None, decisions: dict[str, Any]
+) -> None:
+    """`decisions` has the results of a rule, if there is one, under its name."""
     held = hold_out(model, examples)
     check = judge(model, held, data.groups)
     scores = {name: check[name] | {"intervals": check["intervals"][name]} for name in ("before", "after")}
+    scores["after"]["decisions"] = decisions
     notes = _notes(check, data.class_names)
     report.print_comparison(scores)
     print("", *notes, check["summary"], sep="\n")

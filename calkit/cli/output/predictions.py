@@ -9,6 +9,8 @@ import pyarrow as pa
 from calkit.calibration.prediction import Prediction
 from calkit.io.formats.cells import parse_keys, to_arrow, to_numpy
 from calkit.io.inputs import Inputs
+from calkit.io.names import ANSWERED, FLAGGED, IN_SET
+from calkit.rules import Decision
 
 
 @dataclass
@@ -20,13 +22,15 @@ class Predictions:
     probs: np.ndarray
     # The calibrated class and the classifier's own, each with its probability; none with several labels.
     answers: dict[str, np.ndarray]
+    decisions: dict[str, np.ndarray]  # a rule's one array, under its name
 
     @staticmethod
-    def of(result: Prediction, data: Inputs) -> "Predictions":
+    def of(result: Prediction, data: Inputs, decision: Decision | None = None) -> "Predictions":
         rows = data.row_order
         ids, probs = data.nodes.ids.take(to_arrow(rows)), result.probs.cpu().numpy()[rows]
+        decisions = {} if decision is None else {_name_of(decision): decision.chosen.cpu().numpy()[rows]}
         if result.multilabel:
-            return Predictions(ids, data.class_names, probs, {})
+            return Predictions(ids, data.class_names, probs, {}, decisions)
         own, highest = result.answers.cpu().numpy()[rows], probs.max(1)
         answers = {
             # In a tie, the classifier's class stays.
@@ -35,15 +39,23 @@ class Predictions:
             "classifier_prediction": own,
             "classifier_confidence": result.confidence.cpu().numpy()[rows],
         }
-        return Predictions(ids, data.class_names, probs, answers)
+        return Predictions(ids, data.class_names, probs, answers, decisions)
 
     def table(self) -> pa.Table:
         probs = {f"p_{name}": to_arrow(p) for name, p in zip(self.class_names, self.probs.T, strict=True)}
-        return pa.table(self._answer_columns() | probs)
+        return pa.table(self._answer_columns() | self._decision_columns() | probs)
+
+    def _decision_columns(self) -> dict[str, pa.Array]:
+        columns = self.decisions
+        if IN_SET in columns:
+            names = (f"{IN_SET}_{name}" for name in self.class_names)
+            columns = dict(zip(names, columns[IN_SET].T, strict=True))
+        return {name: to_arrow(values.astype(np.int8)).cast(pa.bool_()) for name, values in columns.items()}
 
     def arrays(self) -> dict[str, np.ndarray]:
         ids = to_numpy(self.ids) if pa.types.is_integer(self.ids.type) else np.array(self.ids.to_pylist())
-        return {"ids": ids, "class_names": np.array(self.class_names), "probs": self.probs, **self.answers}
+        names = {"ids": ids, "class_names": np.array(self.class_names)}
+        return names | {"probs": self.probs} | self.answers | self.decisions
 
     def suspects(self, count: int) -> pa.Table:
         """The rows where the classifier is least likely to be right, each with the likeliest other class."""
@@ -61,3 +73,9 @@ class Predictions:
 
     def _named(self, classes: np.ndarray) -> pa.Array:
         return parse_keys(to_arrow(self.class_names)).take(to_arrow(classes))
+
+
+def _name_of(decision: Decision) -> str:
+    if decision.positive is not None:
+        return f"{FLAGGED}_{decision.class_names[decision.positive]}"
+    return IN_SET if decision.form == "sets" else ANSWERED

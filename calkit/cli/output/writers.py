@@ -48,13 +48,14 @@ def _write_parquet(predictions: Predictions, path: Path) -> None:
 
 
 def _write_npy(predictions: Predictions, path: Path) -> None:
-    probs = predictions.probs
+    """One array: the decisions, if there are any."""
+    values = next(iter(predictions.decisions.values()), predictions.probs)
     if pa.types.is_integer(predictions.ids.type):
         # An array's rows are the ids 0..N-1, so such ids decide the order.
         ids = to_numpy(predictions.ids)
-        probs = probs[np.argsort(ids)] if (ids.min(), ids.max()) == (0, len(ids) - 1) else probs
+        values = values[np.argsort(ids)] if (ids.min(), ids.max()) == (0, len(ids) - 1) else values
     with path.open("wb") as file:
-        np.save(file, probs)
+        np.save(file, values)
 
 
 def _write_npz(predictions: Predictions, path: Path) -> None:

@@ -86,6 +86,8 @@ def _is_value(column: Column, table: Table, role: str, may_be_ids: bool) -> bool
         return False
     if column.is_fractional or role in ("labels", "known"):
         return True
+    if role == "probs" and column.is_called(names.DECISION):
+        return False
     if role != "features" and table.has_fractions and column.is_called(names.BESIDE):
         return False
     if doubt := _doubt(column, role == "logits" and table.has_fractions, may_be_ids):

@@ -17,7 +17,7 @@ YES, NO = "1|true|yes|y|x", "0|false|no|n|na|nan|null|"
 
 
 def as_node_set(content: Table | Array, role: str) -> Rows:
-    """For each row, whether it is in the set `role`: train, calibration or test."""
+    """For each row, whether it is in the set `role`: train, calibration, test or held_out."""
     if isinstance(content, Array) and not _is_mask(as_table(replace(content, ids=None)).columns[0]):
         content.ids = None  # an archive's ids go with its masks; its lists hold ids themselves
     table = as_table(content)
@@ -26,7 +26,7 @@ def as_node_set(content: Table | Array, role: str) -> Rows:
     column = only(table.chosen or _candidates(table, role), f"{role} set")
     beside_ids = column.is_called(names.ANY_SET) and named_ids(table) not in (None, column)
     if table.file.value or beside_ids or _is_split(column) or _is_mask(column):
-        return rows_of(table, column, _members(column, role, table.file.value))
+        return rows_of(table, column, members(column, role, table.file.value))
     if len(table.called(names.ANY_SET)) > 1:  # of lists side by side, the shorter ones end in empty cells
         ids = Column(column.name, column.text.filter(pc.match_substring_regex(column.text, r"\S"))).keys
     else:
@@ -68,13 +68,13 @@ def _fit(words: list[str], pattern: str) -> np.ndarray:
     return np.array([bool(re.fullmatch(pattern, word, re.IGNORECASE)) for word in words])
 
 
-def _members(column: Column, role: str, values: list[str]) -> np.ndarray:
+def members(column: Column, role: str, values: list[str]) -> np.ndarray:
     labels = Labels.of(column)
     if values and -1 not in (places := names.places(values, labels.words)):
         return np.isin(labels.codes, places)
     understood, member = f"{YES}|{NO}", YES
     if _is_split(column):
-        present = [word for word in names.SPLITS[role] if _fit(labels.words, word).any()]
+        present = [word for word in names.SPLITS.get(role, ()) if _fit(labels.words, word).any()]
         understood, member = f"{names.ANY_SPLIT}|", [*present, role][0]
     strays = [
         word for word, fits in zip(labels.words, _fit(labels.words, understood), strict=True) if not fits
