@@ -7,15 +7,17 @@ from torch.nn.functional import normalize
 from calkit import Csr, Graph
 
 NEAREST = 20
-_MOST_COMPARED = 20_000  # in a larger graph, the nearest are sought among a fixed sample of so many nodes
-_BLOCK = 1 << 22  # similarities at a time
+# With more pairs than this, the nearest are sought among a fixed sample of the nodes, which has a least size.
+_MOST_PAIRS, _LEAST_SAMPLE = 2 * 10**9, 10_000
+_RUN = 16  # rows whose maximum stands for them in a first, cheaper search
+_BLOCK = 1 << 23  # similarities at a time
 
 
 def similar_nodes(graph: Graph) -> Csr:
     """Row i averages over its nearest nodes, weighted by cosine; or over itself, if none is like it."""
     unit, n = _unit_rows(graph), graph.num_nodes
-    pool = torch.randperm(n, generator=torch.Generator().manual_seed(0))[:_MOST_COMPARED].to(graph.device)
-    pool = pool.sort().values
+    pool = torch.randperm(n, generator=torch.Generator().manual_seed(0))
+    pool = pool[: max(_MOST_PAIRS // n, _LEAST_SAMPLE)].sort().values.to(graph.device)
     others = unit.select(pool) if isinstance(unit, Csr) else unit[pool]
     place = torch.full((n,), -1, device=graph.device).index_copy_(0, pool, torch.arange(len(pool)).to(pool))
     nodes = torch.arange(n, device=graph.device)
@@ -40,7 +42,21 @@ def _unit_rows(graph: Graph) -> Tensor | Csr:
 def _nearest(unit: Tensor | Csr, rows: Tensor, others: Tensor | Csr, place: Tensor) -> tuple[Tensor, Tensor]:
     """The cosines and the places among `others` of those nearest to each of `rows`, but for itself."""
     own = unit.select(rows).to_dense() if isinstance(unit, Csr) else unit[rows]
-    cosines = (others @ own.T.contiguous()).T if isinstance(others, Csr) else own @ others.T
+    cosines = others @ own.T.contiguous()
     among = (place[rows] >= 0).nonzero()[:, 0]
-    cosines[among, place[rows[among]]] = -1
-    return cosines.topk(min(NEAREST, cosines.shape[1]))
+    cosines[place[rows[among]], among] = -1
+    return _largest(cosines)
+
+
+def _largest(table: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's NEAREST largest entries, and their rows. They lie in the runs with the largest maxima."""
+    (length, width), runs = table.shape, len(table) // _RUN
+    if runs <= NEAREST:
+        return table.T.topk(min(NEAREST, length))
+    maxima = table[: runs * _RUN].view(runs, _RUN, width).amax(1)
+    best = maxima.T.contiguous().topk(NEAREST, sorted=False).indices
+    steps = torch.arange(length, device=table.device)
+    inside = (best[:, :, None] * _RUN + steps[:_RUN]).flatten(1)
+    places = torch.cat([inside, steps[runs * _RUN :].expand(width, -1)], dim=1)
+    values, chosen = table.T.gather(1, places).topk(NEAREST)
+    return values, places.gather(1, chosen)

@@ -63,8 +63,15 @@ def test_each_score_gives_the_sets_of_its_definition(data, name, sparse):
     assert clear.mean() > 0.99 and (decision.chosen.numpy() == (scores <= limit))[clear].all()
 
 
+@pytest.mark.parametrize("rows", [5, 320, 337, 1000])
+def test_the_search_in_two_steps_finds_the_largest(rows):
+    table = torch.randn(rows, 50, generator=torch.Generator().manual_seed(0))
+    assert all(map(torch.equal, similar._largest(table), table.T.topk(min(rows, 20))))
+
+
 def test_a_large_graph_seeks_similar_nodes_in_a_sample(data, monkeypatch):
-    monkeypatch.setattr(similar, "_MOST_COMPARED", 100)
+    monkeypatch.setattr(similar, "_MOST_PAIRS", 0)
+    monkeypatch.setattr(similar, "_LEAST_SAMPLE", 100)
     monkeypatch.setattr(similar, "_BLOCK", 3000)
     features = data.features.index_fill(0, torch.tensor([7]), 0)
     matrix = similar.similar_nodes(data.graph.with_features(features)).to_dense()
