@@ -132,9 +132,7 @@ def main(spec: str, dataset: str = "generated-reddit") -> None:
     fitted = now()
     rule.decide(data.graph, data.logits)
     peak = resident_megabytes("VmHWM") / 1000
-    print(
-        f"{spec} on {dataset}: fit {fitted - started:.1f} s, decide {now() - fitted:.1f} s, peak {peak:.2f} GB"
-    )
+    print(f"{spec} on {dataset}: fit {fitted - started:.1f} s, decide {now() - fitted:.1f} s, {peak:.2f} GB")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from calkit.report.canvas import GREY, Runs, legend, literal, panels, runs_with, styles, title
 from calkit.report.summary import grouped
@@ -37,7 +37,7 @@ def _plot_sets(runs: dict[str, list[Any]], first: Mapping[str, Any]) -> tuple[Fi
         title(axes, f"{score} by {part}")
         _name_places(axes, part, first)
         if score == "coverage":
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
+            axes.yaxis.set_major_formatter(_percent)
             handles |= _promise(axes, first, score)
     return figure, handles
 
@@ -61,6 +61,10 @@ def _name_places(axes: Axes, part: str, first: Mapping[str, Any]) -> None:
     elif 0 < len(names) <= _MOST_NAMED:
         short = [literal(name[:8]) for name in names]
         axes.set_xticks(range(len(names)), short, rotation=30 * (sum(map(len, short)) > 30), fontsize=8)
+
+
+def _percent(share: float, place: Any) -> str:
+    return f"{100 * share:zg}%"
 
 
 def _promise(axes: Axes, first: Mapping[str, Any], score: str) -> dict[str, Any]:
@@ -92,8 +96,8 @@ def _plot_curves(runs: dict[str, list[Any]], first: Mapping[str, Any]) -> tuple[
     if score == "precision" and 0 < max(chosen, default=0) < _RARE:
         axes.set_xscale("log")
         axes.set_xlim(min(chosen) / 10, 1)
-    axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter(_percent)
+    axes.yaxis.set_major_formatter(_percent)
     axes.set(xlabel=f"share of nodes {volume}", ylabel=score)
     title(axes, "risk against coverage" if score == "error" else "precision against volume")
     return figure, handles | _promise(axes, first, score)
