@@ -83,7 +83,9 @@ def sets(name: str, data: Job, peers: tuple[str, ...]) -> Contest:
 
     rule = calkit.rule("sets", score=name, coverage=COVERAGE, randomised=False, allow_empty=True)
     held, edges = _held(data), data.graph.edge_index
-    pyg = Data(edge_index=edges[:, edges[0] != edges[1]], num_nodes=data.graph.num_nodes)
+    # An isolated node keeps its self loop, since TorchCP would otherwise average it with zeros.
+    kept = (edges[0] != edges[1]) | (data.graph.in_degree[edges[1]] == 1)
+    pyg = Data(edge_index=edges[:, kept], num_nodes=data.graph.num_nodes)
     sides = {
         "torchcp": partial(torchcp_sets, name, data, pyg, held),
         "mapie": partial(mapie_sets, data, held),

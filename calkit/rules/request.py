@@ -56,10 +56,8 @@ class Request:
     def of(rule: "Rule", graph: Any, logits: Any, probs: Any, train: Any, known: Any) -> "Request":
         fitted, given = rule.calibrator.fitted, logits if probs is None else probs
         # In float32 as in the fit, or rounding could move a node across the threshold.
-        scores, had_graph = (
-            fitted.task.read_scores(logits, probs).float(),
-            rule.fitted.fingerprint is not None,
-        )
+        scores = fitted.task.read_scores(logits, probs).float()
+        had_graph = rule.fitted.fingerprint is not None
         graph, (known,) = checked_graph(graph, scores, given), frames.aligned(given, known=known)
         if had_graph and graph is None:
             raise InputError(
@@ -129,7 +127,7 @@ class Request:
     ) -> tuple[HeldOut, Tensor]:
         if held is not None and labels is not None:
             return held, labels
-        same = rule.fitted.has_same_edges(self.graph)
+        same = rule.fitted.has_same_nodes(self.graph)
         change = "The predictions have changed" if same else "This is not the graph that it was fitted on"
         raise InputError(
             f"{change}, so {rule.name} must set its threshold again, and needs the labels of its "

@@ -58,7 +58,7 @@ class RuleState:
     def still_holds(self, candidates: Candidates) -> bool:
         if self.fingerprint is None:
             return True
-        if not self.has_same_edges(candidates.graph):
+        if not self.has_same_nodes(candidates.graph):
             return False
         return torch.allclose(marks_of(candidates, self.held.rows), self.marks, _SAME_WITHIN, _SAME_WITHIN)
 

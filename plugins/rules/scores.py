@@ -7,6 +7,7 @@ DAPS    (1 - a) APS + a (the neighbours' mean APS)
 SNAPS   (1 - a - b) APS + a (that mean) + b (the mean APS of the nodes with the most similar features)
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,13 +21,26 @@ def lac(probs: Tensor) -> Tensor:
 
 
 def aps(probs: Tensor, draws: Tensor | None, penalty: float = 0, free_ranks: int = 0) -> Tensor:
-    ordered, order = probs.sort(dim=1, descending=True, stable=True)
+    order = _likeliest_first(probs)
+    ordered = probs.gather(1, order)
     scores = ordered.cumsum(1)
     if draws is not None:
         scores.addcmul_(ordered, draws[:, None] - 1)
     if penalty:
         scores += penalty * (torch.arange(probs.shape[1], device=probs.device) + 1 - free_ranks).clamp(min=0)
     return ordered.scatter_(1, order, scores)
+
+
+def _likeliest_first(probs: Tensor) -> Tensor:
+    """Positive floats sort as their bits do, and NumPy sorts integers many times as fast as torch does."""
+    if not probs.is_cpu or probs.dtype != torch.float32:
+        return probs.argsort(dim=1, descending=True, stable=True)
+    keys = -probs.numpy().view(np.int32).astype(np.int64)
+    keys <<= 32
+    keys |= np.arange(probs.shape[1])
+    keys.sort(1)
+    keys &= 2**32 - 1
+    return torch.from_numpy(keys)
 
 
 def neighbour_mean(graph: Graph, scores: Tensor) -> Tensor:

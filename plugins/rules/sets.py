@@ -20,6 +20,7 @@ from calkit_plugins.rules.scores import aps, lac, neighbour_mean
 from calkit_plugins.rules.similar import similar_nodes
 
 _ROUNDING = 1e-9  # so that 20 * (1 - 0.95) counts as 1
+_NEIGHBOURS = {"daps": 1 / 2, "snaps": 1 / 3}  # their weights in TorchCP
 _PARTS = {"class": "classes", "degree": "degree bands", "group": "groups"}
 
 
@@ -55,17 +56,14 @@ class Sets(calkit.Rule):
 
     @property
     def _neighbours(self) -> float:
-        return (
-            {"daps": 1 / 2, "snaps": 1 / 3}.get(self.score, 0) if self.neighbours is None else self.neighbours
-        )
+        return _NEIGHBOURS.get(self.score, 0) if self.neighbours is None else self.neighbours
 
     def scores(self, candidates: Candidates) -> Tensor:
         """[N, K]. The likeliest class gets -inf, which spends less coverage than filling empty sets later."""
         own = scores = self._own_scores(candidates)
         if self._neighbours:
-            scores = own.lerp(
-                neighbour_mean(_graph(candidates, f"score={self.score}"), own), self._neighbours
-            )
+            around = neighbour_mean(_graph(candidates, "a score that reads neighbours"), own)
+            scores = own.lerp(around, self._neighbours)
         if self.score == "snaps":
             graph = _graph(candidates, "score=snaps")
             if graph.features is None:
@@ -84,11 +82,9 @@ class Sets(calkit.Rule):
         return aps(candidates.probs, candidates.draws if self.randomised else None, penalty, self.free_ranks)
 
     def certify(self, candidates: Candidates, sample: Sample) -> Certificate:
-        cuts = (
-            {"degrees": _band_ends(_graph(candidates, "by=degree"), self.bands)}
-            if self.by == "degree"
-            else {}
-        )
+        cuts = {}
+        if self.by == "degree":
+            cuts["degrees"] = _band_ends(_graph(candidates, "by=degree"), self.bands)
         parts, count = self._parts(candidates, cuts)
         if candidates.multilabel:
             items, classes = (sample.labels == 1).nonzero().T
@@ -101,9 +97,8 @@ class Sets(calkit.Rule):
         return self._certificate({"score": torch.from_numpy(limits).to(scores)} | cuts, sizes, len(sample))
 
     def _certificate(self, thresholds: dict[str, Tensor], sizes: np.ndarray, held: int) -> Certificate:
-        promise = f"{percent(self.coverage)} coverage" + (
-            f" for each of the {_PARTS[self.by]}" if self.by else ""
-        )
+        where = f" for each of the {_PARTS[self.by]}" if self.by else ""
+        promise = f"{percent(self.coverage)} coverage{where}"
         if not (short := int(thresholds["score"].isposinf().sum())):
             return Certificate(thresholds, f"The sets have {promise}.")
         fewest = math.ceil(1 / (1 - self.coverage) - 1 - _ROUNDING)

@@ -118,6 +118,14 @@ def test_changed_logits_or_labels_get_a_new_threshold(data, rule, loaded):
         loaded.decide(data.graph, noisy, known=data.known.index_fill(0, rule.held_out, -1))
 
 
+def test_changed_features_get_a_new_threshold_although_the_probabilities_stay(data):
+    rule = fit(data, "sets:coverage=0.96,score=snaps,calibrator=ts")
+    graph = data.graph.with_features(data.features.flip(0))
+    assert held_coverage(rule, rule.apply(graph, data.logits, known=data.known), data) == pytest.approx(145)
+    with pytest.raises(InputError, match="not the graph"):
+        rule.decide(graph, data.logits)
+
+
 def test_renumbered_nodes_are_not_taken_for_the_held_out_ones(data, rule):
     order = torch.randperm(len(data.labels), generator=torch.Generator().manual_seed(0))
     place = order.argsort()

@@ -1,4 +1,4 @@
-"""Saves each calibrator that has no file here yet: python tests/saved/add.py
+"""Saves each calibrator and rule that has no file here yet: python tests/saved/add.py
 
 Never replace a file. Each stands for what users have saved, and later versions must open it.
 """
@@ -18,6 +18,11 @@ VARIANTS = {
     "gets-signals": "gets",
     "gats-paper": "gats:preset=paper/cora",
     "evidence-rerank": "evidence:rerank=true",
+}
+RULES = {
+    "sets": "sets:coverage=0.9,score=snaps,by=degree,bands=2",
+    "abstain": "abstain:max_error=0.2",
+    "flag": "flag:recall=0.7",
 }
 
 
@@ -54,8 +59,21 @@ def add(name, spec, data):
     np.save(HERE / f"{name}.npy", model.predict_proba(graph, data["logits"]).numpy())
 
 
+def add_rule(name, spec, data):
+    graph, path = (
+        calkit.Graph(data["edges"], features=data["features"]),
+        HERE / "rules" / f"{name}.safetensors",
+    )
+    rule = calkit.rule(spec).fit(graph, data["logits"], data["labels"], calibration=torch.arange(180))
+    rule.save(path, embed_labels=True)
+    np.save(path.with_suffix(".npy"), rule.decide(graph, data["logits"]).numpy())
+
+
 if __name__ == "__main__":
     specs = {entry.name: entry.name for entry in calkit.Registry().entries("calibrator")} | VARIANTS
     for name, spec in specs.items():
         if not (HERE / f"{name}.safetensors").exists():
             add(name, spec, inputs())
+    for name, spec in RULES.items():
+        if not (HERE / "rules" / f"{name}.safetensors").exists():
+            add_rule(name, spec, inputs())

@@ -52,6 +52,18 @@ def test_a_saved_file_gives_what_it_gave_on_either_back_end(file):
     np.testing.assert_allclose(probs["native"], np.load(file.with_suffix(".npy")), rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["sets", "abstain", "flag"])
+def test_a_saved_rule_decides_as_it_did(name):
+    rule, expected = (
+        calkit.load(HERE / "rules" / f"{name}.safetensors"),
+        np.load(HERE / "rules" / f"{name}.npy"),
+    )
+    # A threshold is some node's own score, which another processor may round to its other side.
+    assert (
+        rule.decide(GRAPH, DATA["logits"]).numpy() != expected
+    ).sum() <= 2 and 0.1 < expected.mean() < 0.99
+
+
 @pytest.mark.slow
 def test_a_new_process_gives_identical_output(toy, tmp_path):
     known = torch.where(torch.arange(300) < 160, toy.labels, -1)
