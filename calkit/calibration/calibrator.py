@@ -137,7 +137,7 @@ class Calibrator(Configurable):
             self.require_task(task)
         if graph is None and self.needs_graph:
             raise InputError(f"{self.name} needs a graph, but it was given None.")
-        with seeded(self.seed, examples.logits.device):
+        with seeded(self.seed, examples.logits.device, private=True):
             shapes = Shapes.of(graph, examples.logits.shape[1])
             part = self._require_memory(shapes, first.context, "Fitting")
             modules = [self._solved(part, problem) for problem in problems]

@@ -46,7 +46,7 @@ def restore_calibrator(manifest: Manifest, tensors: dict[str, Tensor], registry:
         raise InputError("Its manifest is damaged: the class shares do not fit its classes.")
     weights = {name.removeprefix(WEIGHTS): t for name, t in tensors.items() if name.startswith(WEIGHTS)}
     try:
-        with seeded(0, torch.device("cpu")), _NoLargerThan(weights):
+        with seeded(0, torch.device("cpu"), private=True), _NoLargerThan(weights):
             modules = [model.build(dataclasses.replace(shapes, classes=size)).eval() for size in sizes]
         state = Fitted(
             model.name,

@@ -108,7 +108,7 @@ def _inputs(model: Calibrator, held: HeldOut) -> dict[str, list[str]]:
 def _grows_with_a_graph(model: Calibrator, data: Examples) -> bool:
     """Whether it would have built a module with more numbers to fit."""
     classes = data.task.part_sizes(data.logits.shape[1])[0]
-    with seeded(0, torch.device("cpu")):
+    with seeded(0, torch.device("cpu"), private=True):
         modules = [model.build(Shapes(classes, size, max_degree=size)) for size in (0, 2)]
     bare, full = (sum(tensor.numel() for tensor in module.state_dict().values()) for module in modules)
     return full > bare

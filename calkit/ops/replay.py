@@ -16,11 +16,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from calkit.ops.dataflow import Dataflow, Unrepeatable, tensors_in
 from calkit.ops.python_state import PythonState
 from calkit.ops.replay_steps import step_of
+from calkit.utils.private_draws import QuickDispatchMode
 
 # A larger epoch gains little, and keeping all its tensors would raise the peak.
 _MOST_BYTES = 128 << 20
@@ -100,17 +100,12 @@ def _rehearsal(tapes: tuple["_Tape", "_Tape"], flow: Dataflow) -> list[Tensor] |
         return [value, *(tensor.clone() for tensor in flow.carried())]
 
 
-class _Tape(TorchDispatchMode):
+class _Tape(QuickDispatchMode):
     def __init__(self, flow: Dataflow, state: PythonState) -> None:
         super().__init__()
         self.flow, self.state, self.paused = flow, state, False
         self.steps: list[Callable[[], Any]] = []
         self.side_effects: set[Callable[[], Any]] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Otherwise the first recorded op imports the compiler, which takes a second.
-        return False
 
     def record(self, function: Callable[[], Any]) -> Any:
         token = _recording.set(self)

@@ -29,14 +29,20 @@ def plain_torch(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """`plain_torch` with seeded random numbers, which leave the caller's own alone. Threads take turns."""
+def seeded(seed: int, device: torch.device, *, private: bool = False) -> Iterator[None]:
+    """`plain_torch` with seeded random numbers, which leave the caller's own alone. Threads take turns.
+
+    With `private`, other threads' draws change nothing either. That is not for users' classifiers, which
+    often call `torch.manual_seed` themselves, and would then behave otherwise beside a thread.
+    """
     generators = [torch.default_generator]
     if device.type == "cuda":
         torch.cuda.init()
         generators.append(torch.cuda.default_generators[device.index or 0])
     # Both ways draw the same numbers. Private generators cost a little on every call of torch.
-    draws = private_draws if threading.active_count() > 1 or has_private_draws() else _global_draws
+    draws = (
+        private_draws if (private and threading.active_count() > 1) or has_private_draws() else _global_draws
+    )
     with _GLOBAL_STATE, plain_torch(device), draws(generators, seed):
         yield
 

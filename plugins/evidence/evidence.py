@@ -10,7 +10,8 @@ each t is the probability that its model beats p at all. T and b move from 1 and
 
 Where it is applied, the inputs are tested first (input_checks.py). Lopsided labels are thinned, t falls
 if few labels are known, and t and t0 fall if the sources no longer agree with the classifier and the labels.
-The result is q. With rerank=false it is the nearest distribution with the classifier's answer on top.
+The result is q, after a last correction for each class where the labels call for one (refinement.py). With
+rerank=false it is the nearest distribution with the classifier's answer on top.
 """
 
 from collections.abc import Iterable, Iterator
@@ -24,6 +25,7 @@ import calkit
 from calkit import Batch, Context, Problem, Shapes
 from calkit_plugins.evidence.input_checks import Agreement, InputChecks
 from calkit_plugins.evidence.keep_predictions import ROOM, fit_tie, keep_answers
+from calkit_plugins.evidence.refinement import Refinement
 from calkit_plugins.evidence.rescaling import fit_rescaling
 from calkit_plugins.evidence.stacking import Group, Targets, blend, floored, stack
 from calkit_plugins.sources.catalog import SOURCES, Source
@@ -61,6 +63,7 @@ class Weighing(torch.nn.Module):
         for name in ("free_trust", "trust", "coverage", "tie", "room"):
             self.register_buffer(name, torch.zeros(()))
         self.checks = InputChecks(classes, [s.reads_labels for s in sources for _ in range(s.count)])
+        self.refinement = Refinement(classes)
         self.register_load_state_dict_pre_hook(_fill_in_later_buffers)
 
     def forward(self, batch: Batch) -> Tensor:
@@ -79,7 +82,8 @@ class Weighing(torch.nn.Module):
         relative = (data.coverage / self.coverage).nan_to_num(1).clamp(max=1)
         for_labels, for_edges = self.checks.support(agreement, relative.mean())
         support = (2 * relative).clamp(max=1) * for_labels
-        return blend(logits, self.fallback(data, for_edges), self.trust * support), support
+        posterior = blend(logits, self.fallback(data, for_edges), self.trust * support)
+        return self.refinement(posterior, support), support
 
     def weighed(self, data: KnownLabels, columns: Iterable[Tensor]) -> Tensor:
         logits, degree = data.log_probs.clone(), self.degree(data)
@@ -105,10 +109,10 @@ def columns_of(data: KnownLabels, sources: list[Source]) -> Iterator[Tensor]:
 
 
 def _fill_in_later_buffers(module: Weighing, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Files from calkit 0.1.0 lack b, w0, t0, room and the checks. At 0, none of those has any effect."""
-    if f"{prefix}bias" not in state:
-        for name, zeros in module.state_dict(prefix=prefix).items():
-            state.setdefault(name, zeros)
+    """Older files lack b, w0, t0, room, the checks or the refinement. At 0, none of those has any effect."""
+    for name, zeros in module.state_dict().items():
+        if name not in ("temperature", "weight", "slope", "degrees", "trust", "coverage", "tie"):
+            state.setdefault(prefix + name, zeros)
 
 
 class Evidence(calkit.Calibrator):
@@ -176,7 +180,9 @@ def _fit_weights(module: Weighing, data: KnownLabels, targets: Targets) -> Tenso
     free = Group(list(columns_of(data, module.label_free)), _WEIGHT_SIZE)
     (module.free_weight[:],), module.free_trust[...] = stack(data.log_probs, [free], targets)
     _fit_all_columns(module, data, columns, targets)
-    return blend(module.weighed(data, columns), module.fallback(data), module.trust)
+    posterior = blend(module.weighed(data, columns), module.fallback(data), module.trust)
+    module.refinement.fit(posterior, targets)
+    return module.refinement(posterior)
 
 
 def _fit_all_columns(module: Weighing, data: KnownLabels, columns: list[Tensor], targets: Targets) -> None:

@@ -12,7 +12,6 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import betainc
 from torch import Tensor
 
 from calkit.rules import Sample
@@ -36,6 +35,8 @@ class Test:
 
     def passes(self, mistakes: NDArray, count: NDArray) -> NDArray:
         """The binomial test, and one that allows for chance in a list of only `count * ratio` nodes."""
+        from scipy.special import betainc
+
         mistakes, count = np.broadcast_arrays(mistakes, count)
         level = 1 - self.confidence
         passed = (mistakes < count) & (betainc(count - mistakes, mistakes + 1, 1 - self.bound) <= level)

@@ -174,7 +174,7 @@ def test_a_set_of_graphs_refuses_a_node_calibrator_and_serves_scaling(run, data_
     refused = run(*arguments, "-c", "gets")
     assert refused.status == 2 and "graph" in refused.err and not refused.done
     rows = run(*arguments, "--shift", "size").rows
-    assert {row["calibrator"] for row in rows} == {"uncalibrated", "ts"}
+    assert {row["calibrator"] for row in rows} == {"uncalibrated", "ts", "evidence"}
     assert {row["shift"] for row in rows} == {"none", "size"} and "ece_degree" not in rows[0]
 
 

@@ -207,7 +207,7 @@ def test_without_their_faults_those_plugins_pass():
 
 
 def test_every_rule_has_a_broken_plugin():
-    kinds = RULES.keys() - {"classifier", "dataset"}  # which have test files of their own
+    kinds = RULES.keys() - {"classifier", "dataset", "rule"}  # which have test files of their own
     assert {case[:2] for case in BROKEN} == {(kind, rule.name) for kind in kinds for rule in RULES[kind]}
 
 

@@ -15,6 +15,7 @@ from calkit.classifiers import train_classifier
 from calkit.data import load_dataset, random_split
 from calkit.data.splits import published_split
 from calkit_plugins.evidence.keep_predictions import keep_answers
+from calkit_plugins.evidence.refinement import Refinement
 from calkit_plugins.evidence.stacking import Group, Targets, stack
 
 KEEPING = "evidence:rerank=false"
@@ -159,7 +160,7 @@ def test_a_saved_file_holds_labels_only_if_asked(toy, tmp_path):
     model, path = fitted(toy), tmp_path / "model.safetensors"
     expected = model.predict_proba(toy.graph, toy.logits)
     model.save(path)
-    assert sum(tensor.numel() for tensor in safetensors.torch.load_file(path).values()) < 100
+    assert sum(tensor.numel() for tensor in safetensors.torch.load_file(path).values()) < 120
     with pytest.raises(calkit.InputError, match="known="):
         calkit.load(path).predict_proba(toy.graph, toy.logits)
     assert calkit.load(path).predict_proba(toy.graph, toy.logits, known=known_of(toy)).equal(expected)
@@ -207,6 +208,18 @@ def test_stacking_with_class_shifts_and_weights_is_logistic_regression():
     assert (slope.item(), shifts.diff().item()) == pytest.approx(
         (oracle.coef_[0, 0], oracle.intercept_[0]), abs=0.01
     )
+
+
+def test_the_refinement_finds_a_class_that_is_surer_than_it_seems_and_leaves_the_truth_alone():
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(8000, 4, generator=generator)
+    logits -= logits.mean(1, keepdim=True)
+    truth = (logits * torch.tensor([2.5, 1, 1, 1])).log_softmax(1)
+    targets = Targets(truth.exp().multinomial(1, generator=generator)[:, 0])
+    for given_, least, most in ((logits.log_softmax(1), 0.05, 0.02), (truth, 0, 0.005)):
+        (refinement := Refinement(4)).fit(given_, targets)
+        before, after = ((each.exp() - truth.exp()).abs().mean() for each in (given_, refinement(given_)))
+        assert before >= least and after < most
 
 
 def test_stacking_finds_the_weights_that_made_the_labels():

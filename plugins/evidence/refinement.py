@@ -1,0 +1,58 @@
+"""A last correction of the posterior q: a scale and a shift for each class, and a curve in q itself.
+
+Weights that all classes share miss, for example, a word that marks one class almost surely.
+"""
+
+import torch
+from torch import Tensor
+
+from calkit_plugins.evidence.stacking import Group, Targets, floored, stack
+
+_KNOTS = (0.3, 0.4, 0.5, 0.65)  # the probabilities at which the curve may bend
+_SCALE_SIZE, _SHIFT_SIZE, _BEND_SIZE = 0.3, 0.2, 4.0  # first guesses at the weights
+_MOST_CLASSES = 20  # the fit holds classes^2 numbers for each row
+_LEAST_TRUST = 0.01  # below it the correction is not worth its pass over the nodes
+
+
+class Refinement(torch.nn.Module):
+    """ln q + a ln q + s_k (ln q - its mean over the classes) + b_k + sum_j c_j max(q - knot_j, 0)."""
+
+    power: Tensor  # a
+    scale: Tensor  # s
+    shift: Tensor  # b
+    bends: Tensor  # c
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        for name, size in {"power": 1, "scale": classes, "shift": classes, "bends": len(_KNOTS)}.items():
+            self.register_buffer(name, torch.zeros(size))
+
+    def forward(self, posterior: Tensor, support: Tensor | float = 1.0) -> Tensor:
+        if not self.power.any():
+            return posterior
+        log_probs, probs = floored(posterior), posterior.exp()
+        change = self.power * log_probs + self.scale * _centred(log_probs) + self.shift
+        for bend, knot in zip(self.bends, _KNOTS, strict=True):
+            change.addcmul_(bend, (probs - knot).clamp_(min=0))
+        return change.mul_(support).add_(posterior).log_softmax(1)
+
+    def fit(self, posterior: Tensor, targets: Targets) -> None:
+        if posterior.shape[1] > _MOST_CLASSES:
+            return
+        log_probs, probs = floored(posterior), posterior.exp()
+        # About its usual value, a class's scale is no shift in disguise.
+        usual = targets.mean(_centred(log_probs))
+        centred, classes = _centred(log_probs) - usual, torch.eye(len(usual), device=usual.device)
+        groups = [
+            Group([log_probs], _SCALE_SIZE),
+            Group([centred * only for only in classes], _SCALE_SIZE),
+            Group([(probs - knot).clamp(min=0) for knot in _KNOTS], _BEND_SIZE),
+        ]
+        weights, trust = stack(posterior, groups, targets, _SHIFT_SIZE)
+        if trust > _LEAST_TRUST:
+            self.power[:], self.scale[:], self.bends[:], shift = (trust * each for each in weights)
+            self.shift[:] = shift - self.scale * usual
+
+
+def _centred(log_probs: Tensor) -> Tensor:
+    return log_probs - log_probs.mean(1, keepdim=True)
