@@ -52,6 +52,20 @@ class Refinement(torch.nn.Module):
         if trust > _LEAST_TRUST:
             self.power[:], self.scale[:], self.bends[:], shift = (trust * each for each in weights)
             self.shift[:] = shift - self.scale * usual
+            self._shrink(self(posterior), targets, float(trust) * sum(map(len, weights)))
+
+    def _shrink(self, fitted: Tensor, targets: Targets, count: float) -> None:
+        """A second fit to the same rows is too sure of itself, so it is drawn towards the class shares.
+
+        By chance, each of `count` weights adds about 1 to the likelihood-ratio statistic against those.
+        """
+        rows = targets.mean(fitted.exp()).log().expand_as(fitted)
+        statistic = max(2 * (targets.nll(rows.T) - targets.nll(fitted.T)), 0)
+        kept = statistic / (statistic + count)
+        for each in (self.scale, self.bends):
+            each.mul_(kept)
+        self.power.add_(1).mul_(kept).sub_(1)
+        self.shift.lerp_(rows[0], 1 - kept)
 
 
 def _centred(log_probs: Tensor) -> Tensor:

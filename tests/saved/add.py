@@ -21,7 +21,7 @@ VARIANTS = {
 }
 RULES = {
     "sets": "sets:coverage=0.9,score=snaps,by=degree,bands=2",
-    "abstain": "abstain:max_error=0.2,calibrator=ts",
+    "abstain": "abstain:max_error=0.25,confidence=0.5,calibrator=ts",
     "flag": "flag:recall=0.7",
 }
 
