@@ -12,7 +12,7 @@ import calkit
 from calkit.cli.main import main
 from calkit.utils.pyg import pyg_fault
 
-pytest_plugins = ["calibrator_specs", "graph_sets"]
+pytest_plugins = ["calibrator_specs", "graph_sets", "typed_graphs"]
 ROOT = Path(__file__).parent.parent
 
 settings.register_profile(

@@ -138,12 +138,15 @@ class Calibrator(Configurable):
         if graph is None and self.needs_graph:
             raise InputError(f"{self.name} needs a graph, but it was given None.")
         with seeded(self.seed, examples.logits.device, private=True):
-            shapes = Shapes.of(graph, examples.logits.shape[1])
-            part = self._require_memory(shapes, first.context, "Fitting")
+            problems = [problem.for_modules(edge_weights=not self.released) for problem in problems]
+            seen = graph.without_weights() if graph and self.released else graph
+            shapes = Shapes.of(seen, examples.logits.shape[1])
+            part = self._require_memory(shapes, problems[0].context, "Fitting")
             modules = [self._solved(part, problem) for problem in problems]
             shares = [problem.class_shares().tolist() for problem in problems]
         epochs = max(len(problem.history.get("stopping", ())) for problem in problems)
         state = Fitted(self.name, task, modules, shapes, first.context.reads, shares, epochs)
+        state.edge_weights = not self.released
         if not task.multilabel:
             state.history = first.history
             state.remember(graph, first.train, first.labels)
@@ -179,7 +182,7 @@ class Calibrator(Configurable):
         with plain_torch(scores.device):
             priors = None if prior is None else read_prior(state.task, prior, scores.shape[1])
             contexts = state.contexts(checked_graph(graph, scores, given), scores, train, known)
-            self._require_memory(state.shapes, contexts[0], "Applying")
+            self._require_memory(state.shapes, state.for_module(contexts[0]), "Applying")
             outputs = state.outputs(contexts)
             if priors is not None:
                 outputs, prior = state.under_prior(outputs, contexts, priors)

@@ -28,6 +28,7 @@ class Sizes(msgspec.Struct):
     classes: Annotated[int, msgspec.Meta(ge=1, le=checks.MAX_CLASSES)]
     features: Annotated[int, msgspec.Meta(ge=0, le=checks.MAX_NODES)]
     max_degree: Annotated[int, msgspec.Meta(ge=0, le=2 * checks.MAX_NODES)]
+    relations: tuple[tuple[str, str, str], ...] = ()
 
 
 class SavedRule(msgspec.Struct):
@@ -59,6 +60,7 @@ class Manifest(_Version):
     feature_fingerprint: str | None = None
     class_shares: list[list[Annotated[float, msgspec.Meta(gt=0, le=1)]]] | None = None
     rule: SavedRule | None = None
+    edge_weights: bool = False
 
 
 def write_file(path: str | os.PathLike[str], fields: dict[str, Any], tensors: dict[str, Tensor]) -> None:

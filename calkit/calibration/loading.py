@@ -62,6 +62,7 @@ def restore_calibrator(manifest: Manifest, tensors: dict[str, Tensor], registry:
         cause = " ".join(str(error).split())[:400]
         raise InputError(f"Its weights do not fit {model.name}; has the plugin changed? {cause}") from error
     state.fingerprint, state.feature_fingerprint = manifest.fingerprint, manifest.feature_fingerprint
+    state.edge_weights = manifest.edge_weights
     state.train, state.known = tensors.get("train"), tensors.get("known")
     model.state, model.metadata = state, manifest.metadata
     return model

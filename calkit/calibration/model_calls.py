@@ -1,7 +1,7 @@
 """Calls a user's model, and finds the graph among its arguments."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,31 +9,47 @@ from torch import Tensor, nn
 
 from calkit.errors import InputError
 from calkit.graph import Graph
-from calkit.graph.convert import edge_index_of, is_pyg_data, pyg_edges
+from calkit.graph.convert import entries_of, is_hetero_data, is_pyg_data, pyg_edges, pyg_weighted_edges
+from calkit.graph.weights import NAMES
 
-_EDGE_VALUES = ("edge_weight", "edge_weights", "edge_attr", "weight", "weights")
+_EDGE_VALUES = (*NAMES, "edge_attr")
 
 
-def arguments_from(data: Any, model: nn.Module) -> tuple[Sequence[Any], dict[str, Any]]:
-    """The attributes of `data` that `forward` names; failing that `data` itself, or x and the edges."""
+def arguments_from(data: Any, model: nn.Module, strict: bool = True) -> tuple[Sequence[Any], dict[str, Any]]:
+    """The attributes of `data` that `forward` names; failing that `data` itself, or x and the edges.
+
+    `strict` is for a model that was trained elsewhere, and so must be given what it was given there.
+    """
     inner = _unwrapped(model)
     named = _named_parameters(inner)
     required = [p.name for p in named if p.default is p.empty]
-    edges = pyg_edges(data)
     # Labels are never handed over: a model that reads them would be calibrated on its own answers.
-    offered = {**data.to_dict(), "edge_index": edges, "y": None}
+    offered = _attributes(data) | {"y": None, "y_dict": None}
     given = {p.name: offered[p.name] for p in named if offered.get(p.name) is not None}
     if required and given.keys() >= set(required):
-        _require_weights_passed(data, inner, named, given)
+        if strict:
+            _require_weights_passed(data, inner, named, given)
         return (), given
     if len(required) > 2:
         raise InputError(f"The model takes {', '.join(required)}. Pass those as inputs=(...).")
     if len(required) == 1:
         return (data,), {}
     optional = {name: value for name, value in given.items() if name not in required}
-    _require_weights_passed(data, inner, named, optional)
+    if strict:
+        _require_weights_passed(data, inner, named, optional)
     # Two arguments with other names are features and edges. Optional ones of those names are already there.
-    return (data.x, edges), {k: v for k, v in optional.items() if k not in [p.name for p in named[:2]]}
+    return (offered.get("x"), offered["edge_index"]), {
+        k: v for k, v in optional.items() if k not in [p.name for p in named[:2]]
+    }
+
+
+def _attributes(data: Any) -> dict[str, Any]:
+    """Those of a `HeteroData` are dicts, which `to_hetero`'s models name without the suffix."""
+    if not is_hetero_data(data):
+        return {**data.to_dict(), "edge_index": pyg_edges(data)}
+    found = {name: data.collect(name, allow_empty=True) for name in data.keys()}  # noqa: SIM118
+    found["edge_index"] = {key: pyg_edges(store) for key, store in data.edge_items()}
+    return found | {f"{name}_dict": values for name, values in found.items()}
 
 
 def _named_parameters(model: nn.Module) -> list[inspect.Parameter]:
@@ -71,7 +87,7 @@ def _require_weights_passed(
         )
 
 
-def evaluated(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+def evaluated(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     modes = {module: module.training for module in model.modules()}
     try:
         with torch.no_grad():
@@ -79,6 +95,14 @@ def evaluated(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     finally:
         for module, training in modes.items():
             module.training = training
+    return output
+
+
+def scores_in(output: Any, node_type: str | None) -> Tensor:
+    if node_type is not None and isinstance(output, Mapping):
+        if node_type not in output:
+            raise InputError(f"The model returned nothing for {node_type!r}, only for {list(output)}.")
+        output = output[node_type]
     if not isinstance(output, Tensor) or output.ndim not in (1, 2, 3):
         came = (
             f"the shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
@@ -90,35 +114,102 @@ def evaluated(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     return output
 
 
-def graph_among(arguments: Sequence[Any], rows: int, fixed: Graph | None = None) -> Graph | None:
-    """The graph that a model was given; None if it got no edges or, as in pooling, its rows are not nodes.
+class Call:
+    """A model's arguments. If `weighted`, one that is called weights gives those of the edges.
 
-    `fixed` supplies the edges, and features too if the arguments have none.
+    With a `node_type`, they are a `HeteroData` or dicts by type and by relation.
     """
-    if (data := next(filter(is_pyg_data, arguments), None)) is not None:
-        return graph_among([data.x, pyg_edges(data)], rows) if data.num_nodes == rows else None
+
+    def __init__(
+        self,
+        model: nn.Module,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        weighted: bool,
+        node_type: str | None,
+    ) -> None:
+        self.arguments, self.weighted, self.node_type = [*args, *kwargs.values()], weighted, node_type
+        names = [parameter.name for parameter in _named_parameters(_unwrapped(model))]
+        self.named = dict(zip(names, args, strict=False)) | kwargs
+
+    def graph(self, rows: int, fixed: Graph | None = None) -> Graph | None:
+        """The graph that the model was given; None if it got no edges or, as in pooling, rows are not nodes.
+
+        `fixed` supplies the edges or just their weights, and features too if the arguments have none.
+        """
+        if self.node_type is not None:
+            return self._typed(self.node_type, rows, fixed)
+        if (data := next(filter(is_pyg_data, self.arguments), None)) is not None:
+            if data.num_nodes != rows or pyg_edges(data) is None:
+                return None
+            edge_index, weights = pyg_weighted_edges(data, None if self.weighted else False)
+            return Graph(edge_index, rows, _edges_and_features([data.x], rows)[1], weights=weights)
+        edges, features = _edges_and_features(self.arguments, rows)
+        if fixed is None or fixed.num_nodes != rows:
+            return self._shown(edges, rows, features)
+        if fixed.without_weights() is not fixed and any(_is_edges(value, rows) for value in self.arguments):
+            shown = self._shown(edges, rows, features)
+            if shown is None or not _only_adds_weights(fixed, shown):
+                return shown
+        return fixed if features is None else fixed.with_features(features)
+
+    def _typed(self, node_type: str, rows: int, fixed: Graph | None) -> Graph | None:
+        if (data := next(filter(is_hetero_data, self.arguments), None)) is not None:
+            return Graph.from_pyg(data, node_type=node_type, weights=None if self.weighted else False)
+        dicts = [value for value in self.arguments if isinstance(value, Mapping) and value]
+        tables = next((value for value in dicts if isinstance(next(iter(value)), str)), {})
+        edges = next((value for value in dicts if isinstance(next(iter(value)), tuple)), None)
+        if edges is None:
+            return fixed.with_features(tables[node_type]) if fixed and node_type in tables else fixed
+        entries = {key: entries_of(value) for key, value in edges.items()}
+        named = (self.named.get(name + suffix) for name in NAMES for suffix in ("", "_dict"))
+        weights = {key: values for key, (_, values) in entries.items()} | dict(next(filter(None, named), {}))
+        ends = {key: edge_index for key, (edge_index, _) in entries.items()}
+        shown = Graph.from_relations(
+            ends, node_type, {node_type: rows}, tables, weights=weights if self.weighted else {}
+        )
+        return fixed.with_features(shown.features) if fixed and _only_adds_weights(fixed, shown) else shown
+
+    def _shown(self, edges: Any, rows: int, features: Tensor | None) -> Graph | None:
+        edge_index, values = entries_of(edges)
+        if edges is None or (edge_index.numel() and edge_index.max() >= rows):
+            return None
+        named = (self.named.get(name) for name in NAMES)
+        weights = next(
+            (w for w in named if isinstance(w, Tensor) and w.numel() == edge_index.shape[1]), values
+        )
+        return Graph(edge_index, rows, features, weights=weights if self.weighted else None)
+
+    def unseen_edges(self, data: Any, rows: int) -> Graph | None:
+        """The graph of `data`, if rows are its nodes and the arguments may not show its edges or weights."""
+        weights = None if self.weighted else False
+        if self.node_type is not None:
+            graph, shown = Graph.from_pyg(data, node_type=self.node_type, weights=weights), self.graph(rows)
+            return graph if shown is None or _only_adds_weights(graph, shown.without_weights()) else None
+        if data.num_nodes != rows or pyg_edges(data) is None or any(map(is_pyg_data, self.arguments)):
+            return None
+        has_edges = any(_is_edges(value, rows) for value in self.arguments)
+        if has_edges and pyg_weighted_edges(data, weights)[1] is None:
+            return None
+        graph, shown = Graph.from_pyg(data, weights=weights), self.graph(rows)
+        if shown is not None and shown.without_weights().fingerprint == graph.without_weights().fingerprint:
+            return graph if _only_adds_weights(graph, shown.without_weights()) else None
+        return None if has_edges else graph
+
+
+def _only_adds_weights(graph: Graph, shown: Graph) -> bool:
+    return graph.fingerprint != shown.fingerprint == graph.without_weights().fingerprint
+
+
+def _edges_and_features(arguments: Sequence[Any], rows: int) -> tuple[Any, Tensor | None]:
     tables = [
         value for value in arguments if isinstance(value, Tensor) and value.ndim == 2 and len(value) == rows
     ]
     edges = next((value for value in reversed(arguments) if _is_edges(value, rows)), None)
     dense = tables[-1] if edges is None and len(tables) > 1 and tables[-1].shape[1] == rows else None
     features = next((table for table in tables if table is not edges and table is not dense), None)
-    if fixed is not None and fixed.num_nodes == rows:
-        return fixed if features is None else fixed.with_features(features)
-    if edges is None and dense is None:
-        return None
-    edge_index = edge_index_of(edges if dense is None else dense.to_sparse())
-    return None if edge_index.numel() and edge_index.max() >= rows else Graph(edge_index, rows, features)
-
-
-def unseen_edges(data: Any, arguments: Sequence[Any], rows: int) -> Graph | None:
-    """The graph of `data`, if the model's rows are its nodes and the arguments do not show those edges."""
-    if data.num_nodes != rows or pyg_edges(data) is None:
-        return None
-    if any(is_pyg_data(value) or _is_edges(value, rows) for value in arguments):
-        return None
-    graph, shown = Graph.from_pyg(data), graph_among(arguments, rows)
-    return None if shown is not None and shown.fingerprint == graph.fingerprint else graph
+    # A dense matrix has nearly always been normalised, so its entries are not taken for weights.
+    return edges if dense is None else (dense != 0).to_sparse(), features
 
 
 def _is_edges(value: Any, rows: int) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from calkit.errors import InputError
 from calkit.nn.batch import Batch
-from calkit.nn.context import Context
+from calkit.nn.context import Context, padded
 from calkit.nn.copies import originals
 
 
@@ -49,6 +49,15 @@ class Problem:
         counts = torch.bincount(self.labels.cpu()[rows], weights, classes).double()
         counts[counts == 0] = 0.5
         return counts / counts.sum()
+
+    def for_modules(self, edge_weights: bool) -> "Problem":
+        """In `context.for_modules`."""
+        context, weights = self.context.for_modules(edge_weights), self.given_weights
+        if context is self.context:
+            return self
+        labels = padded(self.labels, len(context.logits), -1)
+        weights = None if weights is None else padded(weights, len(labels), 0)
+        return replace(self, context=context, labels=labels, given_weights=weights)
 
     def with_logits(self, logits: Tensor) -> "Problem":
         """The calibration rows alone, with these [rows, K] logits and no graph."""

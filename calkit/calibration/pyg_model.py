@@ -1,7 +1,7 @@
 """A PyG model and its calibrator as one module."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from calkit.calibration.calibrator import Calibrator
 from calkit.calibration.file_format import encoded
 from calkit.calibration.loading import load_calibrator
-from calkit.calibration.model_calls import arguments_from, evaluated, graph_among, unseen_edges
+from calkit.calibration.model_calls import Call, arguments_from, evaluated, scores_in
 from calkit.errors import InputError
 from calkit.graph import Graph
-from calkit.graph.convert import is_pyg_data
+from calkit.graph.convert import is_hetero_data, is_pyg_data
+from calkit.graph.types import require_type
 from calkit.registry import default_registry
 from calkit.task import Task
 
@@ -24,16 +25,23 @@ class CalibratedModel(nn.Module):
 
     Those serve as logits too. A model with one output, or with several labels, gets log-odds in its own
     shape. With `probs`, the model returns probabilities and so does this. `graph` is for a model whose
-    arguments do not hold its edges. A `calkit.Rule` may stand for the calibrator, and adds `decide`.
+    arguments do not hold its edges or their weights. A `calkit.Rule` may stand for the calibrator, and adds
+    `decide`. A model of a typed graph that returns a dict still does, with `node_type`'s entry calibrated.
     """
 
     rule: Any = None
 
     def __init__(
-        self, model: nn.Module, calibrator: Any, *, probs: bool = False, graph: Graph | None = None
+        self,
+        model: nn.Module,
+        calibrator: Any,
+        *,
+        probs: bool = False,
+        graph: Graph | None = None,
+        node_type: str | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.probs, self.graph = model, probs, graph
+        self.model, self.probs, self.graph, self.node_type = model, probs, graph, node_type
         self._use(calibrator)
         self.training = False
         self.register_load_state_dict_pre_hook(_allow_no_calibrator)
@@ -57,30 +65,35 @@ class CalibratedModel(nn.Module):
                 (path := Path(folder, "checkpoint")).write_bytes(state.cpu().numpy().tobytes())
                 self._use(load_calibrator(path, self.calibrator.registry))
 
-    def _outputs(self, args: Any, kwargs: dict[str, Any]) -> tuple[Graph | None, dict[str, Tensor]]:
-        """The graph among the model's arguments, and its output under the name of its kind."""
+    def _outputs(self, args: Any, kwargs: dict[str, Any]) -> tuple[Graph | None, dict[str, Tensor], Any]:
+        """The graph among the model's arguments, its scores under the name of their kind, and its output."""
+        whole = evaluated(self.model, args, kwargs)
         role = "probs" if self.probs else "logits"
-        output = Task.of(self.calibrator.multilabel).merged(evaluated(self.model, args, kwargs), role)
-        return graph_among([*args, *kwargs.values()], len(output), self.graph), {role: output}
+        output = Task.of(self.calibrator.multilabel).merged(scores_in(whole, self.node_type), role)
+        call = Call(self.model, args, kwargs, self.calibrator.fitted.edge_weights, self.node_type)
+        return call.graph(len(output), self.graph), {role: output}, whole
 
     def decide(self, *args: Any, **kwargs: Any) -> Tensor:
         """Takes the arguments of the model and the keywords of its rule's `decide`."""
         if self.rule is None:
             raise InputError('This model has no rule. Make it with calibrate_model(..., rule="sets").')
         own = {name: kwargs.pop(name, None) for name in ("train", "known", "held_out", "groups", "prior")}
-        graph, scores = self._outputs(args, kwargs)
+        graph, scores, _ = self._outputs(args, kwargs)
         return self.rule.decide(graph, **scores, **own)
 
     def forward(
         self, *args: Any, train: Any = None, known: Any = None, prior: Any = None, **kwargs: Any
-    ) -> Tensor:
+    ) -> Any:
         """`train`, `known` and `prior` go to the calibrator, as in its `predict`."""
-        graph, scores = self._outputs(args, kwargs)
+        graph, scores, whole = self._outputs(args, kwargs)
         (output,) = scores.values()
         result = (self.rule or self.calibrator).predict(
             graph, train=train, known=known, prior=prior, **scores
         )
-        logits = result.logits.to(output.device)
+        calibrated = self._in_form_of(output, result.logits.to(output.device))
+        return {**whole, self.node_type: calibrated} if isinstance(whole, Mapping) else calibrated
+
+    def _in_form_of(self, output: Tensor, logits: Tensor) -> Tensor:
         if not self.calibrator.multilabel and logits.numel() == output.numel():
             return logits.softmax(1) if self.probs else logits.log_softmax(1)
         log_odds = logits if self.calibrator.multilabel else logits[:, 1] - logits[:, 0]
@@ -101,6 +114,7 @@ def calibrate_model(
     data: Any,
     calibrator: str | Calibrator | None = None,
     *,
+    node_type: str | None = None,
     rule: Any = None,
     calibration: Any = None,
     train: Any = None,
@@ -108,6 +122,7 @@ def calibrate_model(
     groups: Any = None,
     inputs: Sequence[Any] | None = None,
     weights: Any = None,
+    edge_weights: bool = True,
     probs: bool = False,
     multilabel: bool = False,
 ) -> CalibratedModel:
@@ -117,6 +132,7 @@ def calibrate_model(
         model: The trained model.
         data: Its `Data`, with the labels in `y`; for graph classification, a `Batch` of held-out graphs.
         calibrator: A spec such as "ts" or "gets:k=2", or a calibrator to fit; "evidence" by default.
+        node_type: For a `HeteroData`, the type whose labels and masks are meant; by default the one with `y`.
         rule: A spec such as "sets:coverage=0.9", or a rule to fit. The result then has `decide`.
         calibration: The nodes to fit on, as a mask or indices; `data.val_mask` by default.
         train: The nodes that the model was trained on; `data.train_mask` by default.
@@ -124,14 +140,15 @@ def calibrate_model(
         groups: A name for each node, if the rule makes its promise by group.
         inputs: The model's arguments. By default they are taken from `data` by their names.
         weights: How often each calibration node counts; once by default.
+        edge_weights: Whether the calibrator reads the edges' weights, if there are any.
         probs: Whether the model returns probabilities, not logits or log-probabilities.
         multilabel: Whether its outputs are independent yes-or-no labels.
     """
-    _require_usable(model, data)
-    calibration = getattr(data, "val_mask", None) if calibration is None else calibration
+    node_type, store = _labelled(model, data, node_type)
+    calibration = getattr(store, "val_mask", None) if calibration is None else calibration
     if calibration is None:
         raise InputError("data has no val_mask. Pass calibration=, a mask or the indices of held-out nodes.")
-    train = getattr(data, "train_mask", None) if train is None else train
+    train = getattr(store, "train_mask", None) if train is None else train
     method = _method(calibrator, rule)
     for_rule = {
         name: value for name, value in [("held_out", held_out), ("groups", groups)] if value is not None
@@ -140,7 +157,7 @@ def calibrate_model(
         raise InputError(f"{min(for_rule)}= is for a rule. Pass rule= too.")
     args, kwargs = arguments_from(data, model) if inputs is None else (inputs, {})
     try:
-        output = evaluated(model, args, kwargs)
+        output = scores_in(evaluated(model, args, kwargs), node_type)
     except (TypeError, AttributeError, RuntimeError, IndexError, ValueError) as error:
         if inputs is not None or isinstance(error, InputError | torch.OutOfMemoryError):
             raise
@@ -151,12 +168,14 @@ def calibrate_model(
         ) from error
     role = "probs" if probs else "logits"
     output = Task.of(multilabel).merged(output, role)
-    arguments, rows = [*args, *kwargs.values()], len(output)
-    edges = unseen_edges(data, arguments, rows)
+    call, rows = Call(model, args, kwargs, edge_weights, node_type), len(output)
+    edges = call.unseen_edges(data, rows)
     scores = {role: output}
     nodes = {"calibration": calibration, "train": train, "weights": weights} | for_rule
-    method.fit(graph_among(arguments, rows, edges), labels=data.y, multilabel=multilabel, **nodes, **scores)
-    return CalibratedModel(model, method, probs=probs, graph=edges)
+    method.fit(call.graph(rows, edges), labels=store.y, multilabel=multilabel, **nodes, **scores)
+    calibrated = CalibratedModel(model, method, probs=probs, graph=edges, node_type=node_type)
+    calibrated.calibrator.fitted.edge_weights &= edge_weights
+    return calibrated
 
 
 def _method(calibrator: Any, rule: Any) -> Any:
@@ -171,11 +190,22 @@ def _method(calibrator: Any, rule: Any) -> Any:
     return rule
 
 
-def _require_usable(model: Any, data: Any) -> None:
+def _labelled(model: Any, data: Any, node_type: str | None) -> tuple[str | None, Any]:
+    """The type of the labelled nodes, and the part of `data` that has their labels and masks."""
     by_hand = "compute the logits yourself, and pass them to calkit.calibrator(...).fit with a calkit.Graph."
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}. Or else {by_hand}")
-    if not is_pyg_data(data):
-        raise InputError(f"data must be a PyG Data, not a {type(data).__name__}. Convert it, or {by_hand}")
-    if data.y is None:
-        raise InputError("data has no labels. Put them in data.y, with -1 where they are unknown.")
+    if is_hetero_data(data):
+        with_labels = list(data.collect("y", allow_empty=True))
+        node_type = with_labels[0] if node_type is None and len(with_labels) == 1 else node_type
+        require_type(node_type, data.node_types)
+    elif not is_pyg_data(data):
+        raise InputError(
+            f"data must be a PyG Data or HeteroData, not a {type(data).__name__}. Convert it, or {by_hand}"
+        )
+    elif node_type is not None:
+        raise InputError("node_type is for a HeteroData, but data has no types.")
+    store, place = (data, "data") if node_type is None else (data[node_type], f"data[{node_type!r}]")
+    if getattr(store, "y", None) is None:
+        raise InputError(f"data has no labels. Put them in {place}.y, with -1 where they are unknown.")
+    return node_type, store

@@ -38,6 +38,7 @@ class Fitted:
     train: Tensor | None = None
     known: Tensor | None = None
     feature_fingerprint: str | None = None
+    edge_weights: bool = True  # whether it reads them; paper presets and files from calkit 0.1.0 do not
 
     @property
     def module(self) -> Module:
@@ -46,7 +47,7 @@ class Fitted:
     def remember(self, graph: Graph | None, train: Tensor, known: Tensor) -> None:
         """Keeps those of `train` and `known` that the module reads, and what tells their graph."""
         if graph is not None and self.reads & {"train", "known"}:
-            self.fingerprint = graph.fingerprint
+            self.fingerprint = self._fingerprint_of(graph)
         if "train" in self.reads:
             self.train = train.clone()
         if "known" in self.reads:
@@ -62,13 +63,19 @@ class Fitted:
             "options": model.options,
             "arguments": model.factory_arguments,
             "metadata": metadata,
-            "shapes": Sizes(self.shapes.classes, self.shapes.features, self.shapes.max_degree),
+            "shapes": Sizes(
+                self.shapes.classes,
+                self.shapes.features,
+                self.shapes.max_degree,
+                relations=self.shapes.relations,
+            ),
             "multilabel": self.task.multilabel,
             "reads": sorted(self.reads),
             "class_shares": self.class_shares,
             "epochs": self.epochs,
             "fingerprint": self.fingerprint,
             "feature_fingerprint": self.feature_fingerprint,
+            "edge_weights": self.edge_weights,
         }
         extra = {"train": self.train, "known": self.known if embed_labels else None}
         kept = {name: tensor for name, tensor in extra.items() if tensor is not None}
@@ -96,10 +103,21 @@ class Fitted:
     @torch.no_grad()
     def outputs(self, contexts: list[Context], rows: Tensor | None = None) -> list[dict[str, Tensor]]:
         """Each module's details at `rows`, with the calibrated "logits" among them."""
-        return [
-            _run(self.name, module.to(context.logits.device), Batch(context, rows, once=True))
-            for module, context in zip(self.modules, contexts, strict=True)
-        ]
+        outputs = []
+        for module, context in zip(self.modules, contexts, strict=True):
+            batch, scored = Batch(self.for_module(context), rows, once=True), len(context.logits)
+            output = _run(self.name, module.to(context.logits.device), batch)
+            outputs.append(
+                {name: t[:scored] for name, t in output.items()} if batch.size > scored else output
+            )
+        return outputs
+
+    def for_module(self, context: Context) -> Context:
+        """The graph as the modules read it: all types merged, and without weights if they ignore those."""
+        return context.for_modules(self.edge_weights) if "graph" in self.reads else context
+
+    def _fingerprint_of(self, graph: Graph) -> str:
+        return (graph if self.edge_weights else graph.without_weights()).fingerprint
 
     def under_prior(
         self, outputs: list[dict[str, Tensor]], contexts: list[Context], priors: list[Tensor | None]
@@ -129,7 +147,11 @@ class Fitted:
             )
         if self.task.multilabel:
             return Context(graph, logits)
-        same = graph is not None and self.fingerprint is not None and graph.fingerprint == self.fingerprint
+        same = (
+            graph is not None
+            and self.fingerprint is not None
+            and self._fingerprint_of(graph) == self.fingerprint
+        )
         if train is None and (same or (self.train is not None and not self.train.numel())):
             train = self.train
         other_features = graph is not None and same and known is None and self._has_other_features(graph)

@@ -32,7 +32,7 @@ class Network(Module):
 
 
 class PyGNetwork(Network):
-    """`model` takes `x` and `edge_index`, or a `Data` that has them."""
+    """`model` takes `x`, `edge_index` and perhaps `edge_weight`, or a `Data` that has them."""
 
     def __init__(self, model: Module, classes: int) -> None:
         super().__init__()
@@ -48,15 +48,18 @@ class PyGNetwork(Network):
         from torch_geometric.data import Data
 
         # A new Data for each pass, since a model may assign to its attributes.
-        args, kwargs = arguments_from(Data(*batch.context.cached(_pyg_inputs)), self.model)
+        data = Data(**batch.context.cached(_pyg_inputs))
+        args, kwargs = arguments_from(data, self.model, strict=False)
         return batch.take(checked_logits(self.model(*args, **kwargs), batch.graph.num_nodes, self.classes))
 
 
-def _pyg_inputs(context: Context) -> tuple[Tensor, Tensor]:
+def _pyg_inputs(context: Context) -> dict[str, Tensor]:
     """As in PyG's datasets: dense features, and no self loops, which the layers that want them add."""
     graph, features = context.graph, context.graph.features
     if features is None:
         raise InputError("A PyG model takes the nodes' features, but the graph has none. Use gcn.")
     if isinstance(features, Csr):
         require_memory(4.0 * graph.num_nodes * graph.num_features, graph.device, "Making the features dense")
-    return features.to_dense(), graph.edge_index[:, graph.edge_index[0] != graph.edge_index[1]]
+    between = graph.edge_index[0] != graph.edge_index[1]
+    inputs = {"x": features.to_dense(), "edge_index": graph.edge_index[:, between]}
+    return inputs if graph.weights is None else inputs | {"edge_weight": graph.weights[between]}

@@ -25,15 +25,17 @@ def cut_blocks(graph: Graph, first: Tensor, end: Tensor) -> tuple[Tensor, Tensor
     entries, entry_offsets = _ranges(whole.offsets[first], whole.offsets[end])
     moved = (offsets[:-1] - first).int().repeat_interleave(entry_offsets.diff(), output_size=len(entries))
     sources = whole.indices.index_select(0, entries) + moved
-    rows = _running_sum(graph.in_degree.index_select(0, nodes))
+    rows = _running_sum(whole.offsets[nodes + 1] - whole.offsets[nodes])
     scales = (None if s is None else s.index_select(0, nodes) for s in (whole.row_scale, whole.column_scale))
     matrix = _Symmetric if graph.cached(_is_undirected) else Csr
-    return nodes, offsets, matrix(rows, sources, len(nodes), None, *scales)
+    weights = None if whole.values is None else whole.values[entries]
+    return nodes, offsets, matrix(rows, sources, len(nodes), weights, *scales)
 
 
 def _is_undirected(graph: Graph) -> bool:
     forward, reverse = graph.adjacency, graph.adjacency.T
-    return forward.offsets.equal(reverse.offsets) and forward.indices.equal(reverse.indices)
+    same_edges = forward.offsets.equal(reverse.offsets) and forward.indices.equal(reverse.indices)
+    return same_edges and (graph.weights is None or graph.weights.equal(reverse.entry_values()))
 
 
 def _running_sum(lengths: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ class Dataset:
 
     @property
     def degrees(self) -> Tensor | None:
-        return None if self.graph is None else self.graph.in_degree
+        return None if self.graph is None else self.graph.connections
 
     def usual_split(self, seed: int) -> Split:
         return random_split(self.labels, seed)

@@ -19,15 +19,9 @@ _CHUNK = 1 << 20
 
 def as_edge_index(edge_index: Any, num_nodes: int | None) -> tuple[Tensor, int]:
     """Checked [2, E] edges, and the number of nodes."""
-    edges = as_integers(edge_index, "edge_index")
-    if not edges.numel():
-        edges = edges.reshape(2, 0)
-    if edges.ndim != 2 or len(edges) != 2:
-        hint = " Transpose it." if edges.ndim == 2 and edges.shape[1] == 2 else ""
-        raise InputError(f"edge_index must have the shape [2, edges], but it has {list(edges.shape)}.{hint}")
-    require_within(edges.shape[1], MAX_EDGES, "edges")
+    edges = as_ends(edge_index, "edge_index")
     low, high = (int(end) for end in torch.aminmax(edges)) if edges.numel() else (0, -1)
-    num_nodes = high + 1 if num_nodes is None else _as_count(num_nodes)
+    num_nodes = high + 1 if num_nodes is None else as_count(num_nodes)
     require_within(num_nodes, MAX_NODES, "nodes")
     if low < 0 or high >= num_nodes:
         node = low if low < 0 else high
@@ -37,11 +31,22 @@ def as_edge_index(edge_index: Any, num_nodes: int | None) -> tuple[Tensor, int]:
     return edges, num_nodes
 
 
-def _as_count(num_nodes: Any) -> int:
+def as_ends(edge_index: Any, name: str) -> Tensor:
+    edges = as_integers(edge_index, name)
+    if not edges.numel():
+        edges = edges.reshape(2, 0)
+    if edges.ndim != 2 or len(edges) != 2:
+        hint = " Transpose it." if edges.ndim == 2 and edges.shape[1] == 2 else ""
+        raise InputError(f"{name} must have the shape [2, edges], but it has {list(edges.shape)}.{hint}")
+    require_within(edges.shape[1], MAX_EDGES, "edges")
+    return edges
+
+
+def as_count(num_nodes: Any, least: int = 1) -> int:
     if len(shape := getattr(num_nodes, "shape", ())):
         raise InputError(f"num_nodes is an array of the shape {list(shape)}. Pass features as features=.")
     with suppress(TypeError):
-        if not isinstance(num_nodes, bool) and (count := operator.index(num_nodes)) > 0:
+        if not isinstance(num_nodes, bool) and (count := operator.index(num_nodes)) >= least:
             return count
     raise InputError(f"num_nodes must be a positive whole number, but it is {num_nodes!r}.")
 

@@ -245,4 +245,5 @@ def _in_degree(graph: Graph | None, n: int) -> Integers | None:
         raise InputError(f"graph must be a calkit.Graph or None, but it is a {type(graph).__name__}.")
     if graph.num_nodes != n:
         raise InputError(f"The graph has {graph.num_nodes} nodes, but the predictions have {n} rows.")
-    return graph.in_degree.long().cpu().numpy()
+    # Weighted degrees are rounded, and capped since the bins count the nodes of each degree.
+    return graph.connections.round().clamp(max=graph.merged().num_edges).long().cpu().numpy()

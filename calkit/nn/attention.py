@@ -9,13 +9,17 @@ from calkit.nn.stacked import glorot
 from calkit.ops import activate, edge_softmax, linear
 from calkit.ops.csr import Csr
 
+_FAINT = 0.01  # of the usual weight
+
 
 def looped_adjacency(graph: Graph) -> Csr:
-    """`graph.adjacency` with one self loop per node, also where the graph was built without them."""
+    """The edges with self loops, for attention, which makes its own weights. Faint edges are left out."""
     return graph.cached(_looped)
 
 
 def _looped(graph: Graph) -> Csr:
+    if graph.weights is not None:
+        return Graph(graph.edge_index[:, graph.weights >= _FAINT], graph.num_nodes).adjacency
     matrix = Graph.from_csr(graph.adjacency.offsets, graph.adjacency.indices).adjacency
     return graph.adjacency if matrix.nnz == graph.num_edges else matrix
 

@@ -1,5 +1,6 @@
 """What a calibrator may know: the sizes that shape its weights, and the data that it is applied to."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.functional import pad
 
 from calkit.errors import InputError
 from calkit.graph import Graph
+from calkit.graph.types import Relation
 from calkit.utils.caching import Caching
+from calkit.utils.checks import MAX_NODES
 
 
 @dataclass(frozen=True)
@@ -24,12 +28,15 @@ class Shapes:
     features: int = 0
     outputs: int = 1
     max_degree: int = 0
+    relations: tuple[Relation, ...] = ()  # those of a typed graph's scored nodes
 
     @classmethod
     def of(cls, graph: Graph | None, classes: int) -> "Shapes":
         if graph is None:
             return cls(classes)
-        return cls(classes, graph.num_features, max_degree=int(graph.degree.max()))
+        degree = min(math.ceil(graph.merged().degree.max()), 2 * MAX_NODES)
+        relations = graph.types.paths if graph.types else ()
+        return cls(classes, graph.num_features, max_degree=degree, relations=relations)
 
 
 class Context(Caching):
@@ -61,6 +68,28 @@ class Context(Caching):
             self._given[name] = default()
         return self._given[name]
 
+    def for_modules(self, edge_weights: bool = True) -> "Context":
+        """With a row for the nodes of every type, after those that have logits; made once.
+
+        Their labels are unknown, and their logits are their neighbours' mean.
+        """
+        graph = self._given["graph"]
+        if not isinstance(graph, Graph):
+            return self
+        graph = graph if edge_weights else graph.without_weights()
+        if graph.merged() is self._given["graph"]:
+            return self
+        return self.cached(lambda _: self._on_all_types(graph), key=(Context, edge_weights))
+
+    def _on_all_types(self, graph: Graph) -> "Context":
+        given: dict[str, Any] = self._given
+        known = None if given["known"] is None else padded(given["known"], graph.merged().num_nodes, -1)
+        context = Context(
+            graph.merged(), graph.for_all_types(self.logits), given["train"], known, self._missing
+        )
+        context.reads = self.reads
+        return context
+
     def adapt(self, module: Module) -> None:
         """Lets each part of `module` that has `adapt(context)` take its statistics from this data."""
         for part in module.modules():
@@ -80,3 +109,7 @@ class Context(Caching):
     def known(self) -> Tensor:
         """[N] labels, -1 where unknown. In `fit` these include the rows being fitted: hide each one's own."""
         return self._read("known", lambda: torch.full((len(self.logits),), -1, device=self.logits.device))
+
+
+def padded(values: Tensor, length: int, filler: int) -> Tensor:
+    return pad(values, (0, length - len(values)), value=filler)

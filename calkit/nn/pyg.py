@@ -1,5 +1,6 @@
 """PyTorch Geometric's layers as experts."""
 
+import inspect
 from collections.abc import Callable
 
 import torch
@@ -16,7 +17,8 @@ from calkit.ops.csr import Csr
 class PyGExpert(Module):
     """Makes an expert of any module `(x, edge_index) -> [N, shapes.outputs]`.
 
-    `x(context)` is computed once, and made dense. `edge_index` includes the graph's self loops.
+    `x(context)` is computed once, and made dense. `edge_index` includes the graph's self loops. A module
+    whose `forward` names `edge_weight` gets the graph's weights too, if it has any.
     """
 
     def __init__(self, layers: Module, x: Callable[[Context], Tensor | Csr] = centred_logits) -> None:
@@ -31,4 +33,13 @@ class PyGExpert(Module):
 
     def forward(self, batch: Batch) -> Tensor:
         x = batch.context.cached(lambda context: context.cached(self.x).to_dense(), key=(self.x, "dense"))
-        return self.layers(x, batch.graph.edge_index)
+        graph = batch.graph
+        if graph.weights is not None and takes_edge_weight(self.layers):
+            return self.layers(x, graph.edge_index, edge_weight=graph.weights)
+        return self.layers(x, graph.edge_index)
+
+
+def takes_edge_weight(model: Module) -> bool:
+    """PyG's own models all have the parameter, and say whether they use it."""
+    uses = getattr(model, "supports_edge_weight", True)
+    return uses and "edge_weight" in inspect.signature(model.forward).parameters

@@ -134,7 +134,7 @@ class _Outcomes:
 
     def by_degree(self, graph: Graph) -> list[dict[str, float]]:
         """By the number of neighbours, in bands that double: 0, 1, 2 to 3, 4 to 7 and so on."""
-        bands = _members(np.frexp((graph.in_degree.cpu().numpy()[self.rows] - 1).clip(0))[1])
+        bands = _members(np.frexp((graph.connections.round().cpu().numpy()[self.rows] - 1).clip(0))[1])
         return [
             {"place": band, "nodes": len(items), **self.at(items).scores()} for band, items in bands.items()
         ]

@@ -18,7 +18,8 @@ def remove_edges(graph: Graph, share: float, seed: int) -> Graph:
     is_loop = draws == 0
     draws *= np.uint64(0x9E3779B97F4A7C15)
     kept = np.flatnonzero(is_loop | (draws >> np.uint64(32) >= share * 2**32))
-    damaged = Graph.from_csr(np.searchsorted(kept, offsets), sources[kept], self_loops=False)
+    weights = None if graph.weights is None else graph.weights.cpu().numpy()[kept]
+    damaged = Graph.from_csr(np.searchsorted(kept, offsets), sources[kept], weights=weights, self_loops=False)
     return damaged.to(graph.device).with_features(graph.features)
 
 

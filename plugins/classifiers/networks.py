@@ -81,7 +81,7 @@ class GIN(Layers):
         self.norms = ModuleList(LayerNorm(settings.hidden) for _ in range(2))
 
     def logits(self, batch: Batch) -> Tensor:
-        matrix, weights, biases = looped_adjacency(batch.graph), self.weights, self.biases
+        matrix, weights, biases = batch.graph.cached(_self_and_neighbours), self.weights, self.biases
 
         def first_layer() -> Tensor:
             sums = self.first.convolved(batch, matrix, biases[0])
@@ -90,6 +90,12 @@ class GIN(Layers):
         states = activate(batch.shared(self, first_layer), dropout=self.rate)
         sums = linear(batch.select(matrix) @ states, weights[1], biases[2])
         return linear(activate(self.norms[1](sums)), weights[2], biases[3])
+
+
+def _self_and_neighbours(graph: Graph) -> Csr:
+    if graph.weights is None:
+        return looped_adjacency(graph)
+    return Graph(graph.edge_index, graph.num_nodes, weights=graph.weights).adjacency
 
 
 class SAGE(Layers):

@@ -30,6 +30,7 @@ from calkit_plugins.evidence.rescaling import fit_rescaling
 from calkit_plugins.evidence.stacking import Group, Targets, blend, floored, stack
 from calkit_plugins.sources.catalog import SOURCES, Source
 from calkit_plugins.sources.known_labels import KnownLabels
+from calkit_plugins.sources.relations import by_relation
 
 _ENOUGH_ENTRIES, _ENOUGH_ROWS = 1 << 20, 1000  # more rows times classes would hardly move some twenty weights
 # First guesses at the size of a column's weight, of its change with the log degree, and of the shared weight.
@@ -139,6 +140,7 @@ class Evidence(calkit.Calibrator):
     def build(self, shapes: Shapes) -> torch.nn.Module:
         chosen = [source for name, source in SOURCES.items() if name in self.sources]
         usable = [source for source in chosen if shapes.features or not source.needs_features]
+        usable += by_relation(shapes.relations) if "two_hops" in self.sources else []
         return Weighing(usable if shapes.max_degree or shapes.features else [], shapes.classes, self.rerank)
 
     def memory_needed(self, shapes: Shapes, context: Context) -> float:

@@ -111,10 +111,19 @@ class Agreement(Signal):
     def columns(self, answers: Answers) -> list[Tensor]:
         graph, probs = answers.context.graph, answers.probs
         near = graph.averaging @ probs
-        one_step, own_part = answers.of_answer(near), 1 / graph.in_degree[:, None].clamp(min=1)
+        one_step, own_part = answers.of_answer(near), graph.cached(_own_parts)
         by_chance = probs.mean(0)[answers.classes].lerp(answers.of_answer(probs), own_part)
         answers.links[self] = (one_step - by_chance).sum() / (1 - own_part).sum().clamp(min=1)
         return [one_step, answers.of_answer(graph.averaging @ near)]
+
+
+def _own_parts(graph: Graph) -> Tensor:
+    """[N, 1]: the share of a node's self loop among the edges into it."""
+    if graph.weights is None:
+        return 1 / graph.in_degree[:, None].clamp(min=1)
+    source, target = graph.edge_index
+    loops = graph.averaging.entry_values()[source == target]
+    return loops.new_zeros(graph.num_nodes).index_copy_(0, source[source == target], loops)[:, None]
 
 
 class Connections(Signal):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, logsigmoid
+from torch.nn.functional import embedding, logsigmoid, pad
 
 import calkit
 from calkit import Context, Graph
@@ -55,7 +55,7 @@ def centralities(graph: Graph) -> Tensor:
 
 
 class Node2Vec(torch.nn.Module):
-    """Skip-gram embeddings of unbiased random walks (p = q = 1). They mean nothing on another graph."""
+    """Skip-gram embeddings of plain random walks (p = q = 1). They mean nothing on another graph."""
 
     fingerprint: Tensor
 
@@ -92,6 +92,8 @@ def _skip_gram(graph: Graph, width: int, window: int = 5, steps: int = 100) -> T
 
 def _walks(graph: Graph, length: int, generator: torch.Generator) -> Tensor:
     """[N, length]: a walk from each node. It stays where there is no edge to follow."""
+    if graph.weights is not None:
+        return _weighted_walks(graph, length, generator)
     stops = [torch.arange(graph.num_nodes)]
     indices = graph.adjacency.indices if graph.num_edges else torch.zeros(1, dtype=torch.int32)
     for _ in range(length):
@@ -100,3 +102,18 @@ def _walks(graph: Graph, length: int, generator: torch.Generator) -> Tensor:
         entries = (graph.adjacency.offsets[stops[-1]] + picks).clamp(max=len(indices) - 1)
         stops.append(torch.where(choices > 0, indices[entries], stops[-1]))
     return torch.stack(stops[1:], dim=1)
+
+
+def _weighted_walks(graph: Graph, length: int, generator: torch.Generator) -> Tensor:
+    matrix, stops = graph.adjacency, [torch.arange(graph.num_nodes)]
+    totals = graph.cached(_running_chances)
+    for _ in range(length):
+        first, end = matrix.offsets[stops[-1]], matrix.offsets[stops[-1] + 1]
+        draws = totals[first].lerp(totals[end], torch.rand(len(end), generator=generator, dtype=totals.dtype))
+        entries = (torch.searchsorted(totals, draws, right=True).minimum(end) - 1).clamp(min=0)
+        stops.append(torch.where(end > first, matrix.indices[entries], stops[-1]))
+    return torch.stack(stops[1:], dim=1)
+
+
+def _running_chances(graph: Graph) -> Tensor:
+    return pad(graph.averaging.entry_values().double().cumsum(0), (1, 0))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calkit import Graph
+from calkit import Csr, Graph
 from calkit.nn import looped_adjacency
 
 
@@ -45,6 +45,22 @@ def _likeliest_first(probs: Tensor) -> Tensor:
 
 def neighbour_mean(graph: Graph, scores: Tensor) -> Tensor:
     """A node without neighbours keeps its own scores, so that its set is no larger for that."""
+    if graph.merged() is not graph:
+        # A node of another type stands for the scored nodes beyond it.
+        return neighbour_mean(graph.merged(), graph.for_all_types(scores.float()))[: len(scores)].to(
+            scores.dtype
+        )
+    if graph.weights is not None:
+        return _weighted_mean(graph, scores.float()).to(scores.dtype)
     adjacency, own = looped_adjacency(graph), scores.float()
     count = adjacency.offsets.diff()[:, None] - 1
     return torch.where(count > 0, (adjacency @ own - own) / count.clamp(min=1), own).to(scores.dtype)
+
+
+def _weighted_mean(graph: Graph, own: Tensor) -> Tensor:
+    """Neighbours that together weigh less than one usual edge leave the rest to the node's own scores."""
+    matrix = graph.adjacency
+    weights = matrix.entry_values().masked_fill(matrix.indices == matrix.rows_of_entries(), 0)
+    between = Csr(matrix.offsets, matrix.indices, graph.num_nodes, weights)
+    total = between @ own.new_ones(len(own), 1)
+    return (between @ own + (1 - total).clamp(min=0) * own) / total.clamp(min=1)

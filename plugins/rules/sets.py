@@ -116,7 +116,7 @@ class Sets(calkit.Rule):
         if self.by == "class":
             return torch.arange(classes, device=device), classes
         if self.by == "degree":
-            degree = _graph(candidates, "by=degree").in_degree
+            degree = _graph(candidates, "by=degree").connections
             return torch.bucketize(degree, cuts["degrees"])[:, None], len(cuts["degrees"]) + 1
         if candidates.groups is not None:
             return candidates.groups[:, None], len(candidates.group_names)
@@ -138,7 +138,7 @@ def _graph(candidates: Candidates, option: str) -> Graph:
 
 def _band_ends(graph: Graph, bands: int) -> Tensor:
     """The largest degree in each band but the last. Bands hold about equally many nodes."""
-    degrees = graph.in_degree.sort().values
+    degrees = graph.connections.sort().values
     bands = min(bands, len(degrees))
     ends = degrees[torch.arange(1, bands) * len(degrees) // bands - 1].unique()
     return ends[ends < degrees[-1]]

@@ -31,7 +31,9 @@ def reused[Value](
 
 
 def both_ways(graph: Graph) -> Csr:
-    """The symmetric adjacency, with one self loop per node. Use through `graph.cached`."""
+    """The symmetric adjacency, with a self loop of weight 1 at each node. Use through `graph.cached`."""
+    if graph.weights is not None:
+        return _weighted_both_ways(graph)
     matrix = looped_adjacency(graph)
     # Freivalds's test spares the transpose: V' A V is exact for these small integers, and symmetric if A is.
     probes = torch.randint(4, (graph.num_nodes, 12), generator=fixed_draws()).to(graph.device)
@@ -41,10 +43,51 @@ def both_ways(graph: Graph) -> Csr:
     return Graph(graph.edge_index, graph.num_nodes, undirected=True).adjacency
 
 
+def _weighted_both_ways(graph: Graph) -> Csr:
+    matrix, reverse, nodes = graph.adjacency, graph.adjacency.T, graph.num_nodes
+    is_symmetric = matrix.indices.equal(reverse.indices) and matrix.entry_values().equal(
+        reverse.entry_values()
+    )
+    if not is_symmetric or _is_loop(matrix).sum() < nodes:
+        matrix = Graph(graph.edge_index, nodes, weights=graph.weights, undirected=True).adjacency
+    return Csr(
+        matrix.offsets, matrix.indices, nodes, damped(matrix.entry_values()).masked_fill_(_is_loop(matrix), 1)
+    )
+
+
+def damped(weights: Tensor) -> Tensor:
+    """However heavy its edge, a neighbour is one witness: beyond the usual weight, the logarithm counts."""
+    return torch.where(weights > 1, 1 + weights.log(), weights)
+
+
+def _is_loop(matrix: Csr) -> Tensor:
+    return matrix.indices == matrix.rows_of_entries()
+
+
+def between(graph: Graph) -> Csr:
+    """`both_ways` with self loops of weight 0. Subtracting them later would leave a trace of rounding."""
+    matrix = graph.cached(both_ways)
+    values = matrix.entry_values().masked_fill(_is_loop(matrix), 0)
+    return Csr(matrix.offsets, matrix.indices, graph.num_nodes, values)
+
+
+def there_and_back(graph: Graph) -> Csr:
+    """`between`, with each weight squared."""
+    matrix = graph.cached(between)
+    return Csr(matrix.offsets, matrix.indices, graph.num_nodes, matrix.entry_values().square())
+
+
+def degrees(graph: Graph) -> Tensor:
+    """[N, 1]: the number of neighbours, or their total weight. A node's self loop does not add to it."""
+    if graph.weights is None:
+        return graph.cached(both_ways).offsets.diff()[:, None] - 1.0
+    return graph.cached(between) @ graph.weights.new_ones(graph.num_nodes, 1)
+
+
 def spreading(graph: Graph) -> Csr:
     """`both_ways`, with the weights of a graph convolution."""
     adjacency = graph.cached(both_ways)
-    scale = adjacency.offsets.diff().rsqrt()
+    scale = (graph.cached(degrees)[:, 0] + 1).rsqrt()
     return adjacency.scaled(scale, scale)
 
 
@@ -85,18 +128,20 @@ class KnownLabels:
 
     @cached_property
     def degree(self) -> Tensor:
-        """[N, 1]: the number of neighbours, which a node's self loop does not add to."""
-        return self.adjacency.offsets.diff()[:, None] - 1.0
+        """[N, 1]: the number of neighbours, or their total weight."""
+        return self.batch.graph.cached(degrees)
 
     @cached_property
     def folds(self) -> Tensor:
         """[N]: a hash of each node's surroundings, so that its fold does not depend on its number.
 
-        The small primes keep every sum exact in float32.
+        The small primes keep every sum exact in float32, as weights would not.
         """
-        colour = self.degree % 61
+        edges = self.adjacency
+        edges = edges if edges.values is None else Csr(edges.offsets, edges.indices, edges.shape[1])
+        colour = (edges.offsets.diff()[:, None] - 1.0) % 61
         for _ in range(2):
-            colour = (self.adjacency @ (colour * colour * colour % 59) + colour) % 61
+            colour = (edges @ (colour * colour * colour % 59) + colour) % 61
         return colour[:, 0].long() % FOLDS
 
     @cached_property
@@ -140,9 +185,19 @@ class KnownLabels:
         return self.around(self.probs)
 
     def around(self, values: Tensor) -> Tensor:
-        """The sum of values, none of them negative, over the neighbours of every node."""
+        """The weighted sum of values, none of them negative, over the neighbours of every node."""
+        if self.batch.graph.weights is not None:
+            return self.batch.graph.cached(between) @ values
         return (self.adjacency @ values).sub_(values).clamp_(min=0)
 
     def around_rows(self, values: Tensor) -> Tensor:
         """`around`, for the rows alone."""
+        if self.batch.graph.weights is not None:
+            return self.batch.select(self.batch.graph.cached(between)) @ values
         return (self.batch.select(self.adjacency) @ values).sub_(self.batch.take(values)).clamp_(min=0)
+
+    def around_and_back(self, values: Tensor) -> Tensor:
+        """`around_rows`, where each edge is walked twice."""
+        if self.batch.graph.weights is None:
+            return self.around_rows(values)
+        return self.batch.select(self.batch.graph.cached(there_and_back)) @ values

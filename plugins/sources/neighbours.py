@@ -29,7 +29,7 @@ def neighbours(data: KnownLabels) -> Iterator[Tensor]:
 def two_hops(data: KnownLabels) -> Iterator[Tensor]:
     """The labels at which a random walk of two steps ends, unless it has come back."""
     take, step = data.batch.take, 1 / data.degree.clamp(min=1)
-    returned = data.around_rows(step) * take(data.labels)
+    returned = data.around_and_back(step) * take(data.labels)
     yield log_share((data.around_rows(step * data.votes) - returned).clamp_(min=0) * take(step))
 
 

@@ -29,7 +29,7 @@ def test_pyg():
     assert_is_the_example(Graph.from_pyg(ToSparseTensor(layout=torch.sparse_csr)(Data(X, EDGES))))
     assert_is_the_example(Graph.from_pyg(Data(X, EDGES), undirected=True), undirected=True)
     assert Graph.from_pyg(Data(num_nodes=3)).num_edges == 3
-    with pytest.raises(InputError, match="to_homogeneous"):
+    with pytest.raises(InputError, match="needs a dict"):
         Graph.from_pyg(HeteroData())
 
 
@@ -46,7 +46,7 @@ def test_dgl():
 @pytest.mark.parametrize("kind", [scipy.sparse.coo_array, scipy.sparse.csr_matrix, scipy.sparse.csc_array])
 def test_scipy_skips_stored_zeros(kind):
     assert_is_the_example(
-        Graph.from_scipy(kind(([3, 1, -1, 0], ([2, 0, 0, 4], [1, 1, 3, 0])), shape=(5, 5)), X)
+        Graph.from_scipy(kind(([3, 1, -1, 0], ([2, 0, 0, 4], [1, 1, 3, 0])), shape=(5, 5)), X, weights=False)
     )
 
 

@@ -52,6 +52,13 @@ def test_a_saved_file_gives_what_it_gave_on_either_back_end(file):
     np.testing.assert_allclose(probs["native"], np.load(file.with_suffix(".npy")), rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_a_file_from_before_edge_weights_ignores_them(file):
+    weights = torch.arange(DATA["edges"].shape[1]) % 5
+    graph, model = calkit.Graph(DATA["edges"], features=DATA["features"], weights=weights), calkit.load(file)
+    assert model.predict_proba(graph, DATA["logits"]).equal(model.predict_proba(GRAPH, DATA["logits"]))
+
+
 @pytest.mark.parametrize("name", ["sets", "abstain", "flag"])
 def test_a_saved_rule_decides_as_it_did(name):
     rule, expected = (

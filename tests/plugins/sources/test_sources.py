@@ -13,16 +13,20 @@ from calkit import Batch, Context
 from calkit_plugins.sources import embedding, lookalikes
 from calkit_plugins.sources.catalog import SOURCES
 from calkit_plugins.sources.known_labels import KnownLabels
+from calkit_plugins.sources.neighbours import log_share
 
 NODES, CLASSES = 60, 3
 
 
-def small_context(seed, *, sparse=True, undirected=True, self_loops=True):
+def small_context(seed, *, sparse=True, undirected=True, self_loops=True, weighted=False):
     generator = torch.Generator().manual_seed(seed)
     features = torch.rand(NODES, 70, generator=generator)
     features = features * (features > 0.8) if sparse else features
     edges = torch.randint(NODES, (2, 120), generator=generator)
-    graph = calkit.Graph(edges, NODES, features, undirected=undirected, self_loops=self_loops)
+    weights = torch.randn(120, generator=generator).mul(4).exp() if weighted else None
+    graph = calkit.Graph(
+        edges, NODES, features, weights=weights, undirected=undirected, self_loops=self_loops
+    )
     known = torch.randint(-1, CLASSES, (NODES,), generator=generator)
     return Context(graph, torch.randn(NODES, CLASSES, generator=generator), known=known)
 
@@ -50,9 +54,9 @@ def test_a_label_changes_no_evidence_of_its_own_node(name):
         assert others_moved == (name != "predictions" and (flag or name != "words"))
 
 
-@given(st.integers(0, 10**6), st.booleans(), st.booleans(), st.integers(0, NODES - 1))
-def test_no_walk_carries_a_label_back(seed, undirected, self_loops, node):
-    context = small_context(seed, undirected=undirected, self_loops=self_loops)
+@given(st.integers(0, 10**6), st.booleans(), st.booleans(), st.booleans(), st.integers(0, NODES - 1))
+def test_no_walk_carries_a_label_back(seed, undirected, self_loops, weighted, node):
+    context = small_context(seed, undirected=undirected, self_loops=self_loops, weighted=weighted)
     for name in ("neighbours", "two_hops", "diffusion", "compatibility"):
         without = columns(name, context, hidden(context.known, node))
         torch.testing.assert_close(columns(name, context)[node], without[node], rtol=0, atol=1e-4)
@@ -62,6 +66,18 @@ def test_no_walk_carries_a_label_back(seed, undirected, self_loops, node):
 def test_some_rows_get_what_they_get_among_all(name):
     context, rows = small_context(0), torch.arange(0, NODES, 7)
     torch.testing.assert_close(columns(name, context, rows=rows), columns(name, context)[rows])
+
+
+def test_weighted_counts_and_walks():
+    context = small_context(2, undirected=False, weighted=True)
+    data, given = KnownLabels(Batch(context)), context.graph.adjacency.to_dense().fill_diagonal_(0)
+    edges = given.maximum(given.T)
+    edges /= edges.amax(1)[edges.amax(1) > 0].quantile(0.5, interpolation="higher")
+    edges = torch.where(edges > 1, 1 + edges.log(), edges)
+    step = edges / edges.sum(1, keepdim=True).clamp(min=1)
+    torch.testing.assert_close(data.votes, edges @ data.labels)
+    expected = log_share((step @ step).fill_diagonal_(0) @ data.labels)
+    torch.testing.assert_close(columns("two_hops", context)[:, 0], expected, rtol=0, atol=1e-3)
 
 
 def test_counts_and_walks_follow_the_edges_both_ways():

@@ -1,0 +1,70 @@
+"""Evidence by relation, on a graph with several types. No matrix of two-step paths is ever formed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from calkit import Csr, Graph, InputError
+from calkit_plugins.sources.catalog import Source
+from calkit_plugins.sources.known_labels import KnownLabels, between, damped
+from calkit_plugins.sources.neighbours import log_share
+
+Relation = tuple[str, str, str]
+
+
+@dataclass(frozen=True)
+class Walk:
+    """A random walk from a scored node to another: `last @ first`, or `last` alone within one type.
+
+    `returning` [N, 1] is the chance that it ends where it began.
+    """
+
+    first: Csr | None
+    last: Csr
+    returning: Tensor | float = 0.0
+
+    @classmethod
+    def of(cls, graph: Graph, relation: Relation) -> Self:
+        assert graph.types is not None
+        matrix, (source, _, target) = graph.types.relations[relation], relation
+        if source == target:
+            edges = torch.stack([matrix.indices.long(), matrix.rows_of_entries()])
+            return cls(None, between(Graph(edges, matrix.shape[0], weights=matrix.values)))
+        matrix = matrix if target == graph.types.scored else matrix.T
+        weights = damped(matrix.entry_values())
+        last = Csr(matrix.offsets, matrix.indices, matrix.shape[1], weights)
+        step = 1 / (last.T @ weights.new_ones(last.shape[0], 1)).clamp(min=1)
+        twice = Csr(matrix.offsets, matrix.indices, matrix.shape[1], weights.square())
+        return cls(last.T.scaled(step[:, 0]), last, twice @ step)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        """The sum of values, none of them negative, over the other nodes that each node's walks reach."""
+        own = values[: self.last.shape[0]]
+        reached = self.last @ (own if self.first is None else self.first @ own)
+        return pad(reached.sub_(self.returning * own).clamp_(min=0), (0, 0, 0, len(values) - len(own)))
+
+
+def along(relation: Relation, data: KnownLabels) -> Iterator[Tensor]:
+    """The labels that a relation leads to: their shares, and against what the classifier predicted for them.
+
+    Then the classifier's predictions there.
+    """
+    graph, take = data.batch.graph, data.batch.take
+    if graph.types is None or relation not in graph.types.relations:
+        raise InputError(
+            f"evidence was fitted on a graph with the relation {relation}, but this one lacks it."
+        )
+    walk = graph.cached(lambda graph: Walk.of(graph, relation), key=(Walk, relation))
+    votes, expected = take(walk(data.labels)), take(walk(data.probs * (data.known >= 0)[:, None]))
+    yield log_share(votes)
+    yield 4 * (votes - expected) / (votes.sum(1, keepdim=True) + 1)
+    yield log_share(take(walk(data.probs)))
+
+
+def by_relation(relations: tuple[Relation, ...]) -> list[Source]:
+    return [Source(partial(along, relation), 3) for relation in relations]
