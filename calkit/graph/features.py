@@ -11,6 +11,7 @@ from torch import Tensor
 
 from calkit.errors import InputError
 from calkit.ops.csr import Csr
+from calkit.utils import frames
 from calkit.utils.checks import as_tensor, first_true, largest_magnitude, require_finite
 
 _SAMPLED_ROWS = 256
@@ -81,11 +82,13 @@ class Watch:
 
     def __init__(self, given: Any, stored: Tensor | Csr | None) -> None:
         source = given.data if hasattr(given, "tocsr") else given
-        source = source if isinstance(source, Tensor | np.ndarray) else stored
-        is_array = isinstance(source, np.ndarray) or (
-            isinstance(source, Tensor) and source.layout == torch.strided
+        source = source if isinstance(source, Tensor | np.ndarray) or frames.is_pandas(source) else stored
+        is_dense = (
+            source is not None
+            and not isinstance(source, Csr)
+            and getattr(source, "layout", torch.strided) == torch.strided
         )
-        self._source = weakref.ref(source) if is_array else lambda: None
+        self._source = weakref.ref(source) if is_dense else lambda: None
         self._mark = _mark(self._source())
 
     def has_changed(self) -> bool:
@@ -95,7 +98,7 @@ class Watch:
 def _mark(array: Any) -> tuple[int, int] | None:
     if array is None:
         return None
-    version = 0
+    version, array = 0, frames.values_of(array) if frames.is_pandas(array) else array
     if isinstance(array, Tensor):
         # torch counts its own writes, so a sample of rows is enough for those made through NumPy.
         version = 0 if array.is_inference() else array._version

@@ -37,7 +37,7 @@ class Refinement(torch.nn.Module):
         return change.mul_(support).add_(posterior).log_softmax(1)
 
     def fit(self, posterior: Tensor, targets: Targets) -> None:
-        if posterior.shape[1] > _MOST_CLASSES:
+        if not len(targets.labels.unique()) == posterior.shape[1] <= _MOST_CLASSES:
             return
         log_probs, probs = floored(posterior), posterior.exp()
         # About its usual value, a class's scale is no shift in disguise.

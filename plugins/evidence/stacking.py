@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 _ODDS_ON_OFFSET = 9  # before the labels are seen
+_RULED_OUT = -1e30
 _MOST_STEPS, _MOST_HALVINGS = 40, 12
 _SETTLED_NATS, _SETTLED_PRIORS = 0.01, 0.05  # a step's expected gain, and the relative change of a prior
 
@@ -98,6 +99,9 @@ def stack(
     With `shift_spread`, a last group has a shift for each class. Projected Newton steps alternate with
     MacKay's update of the priors, where a guess counts as one weight.
     """
+    # A class that no row has would never be predicted again, so the rows only choose among the others.
+    is_absent = torch.ones_like(offset[0], dtype=torch.bool).index_fill_(0, targets.labels, False)
+    offset = offset.masked_fill(is_absent, _RULED_OUT)
     model = _Regression(offset.T, torch.stack([c.T for group in groups for c in group.columns]), targets)
     priors = [(len(group.columns), group.spread, group.signed) for group in groups]
     priors += [] if shift_spread is None else [(offset.shape[1], shift_spread, True)]

@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import pandas as pd
 import pytest
 import torch
 
@@ -159,3 +160,11 @@ def test_features_refilled_in_place_are_refused(toy, spec, form):
     with pytest.raises(calkit.InputError, match="changed in place"):
         fit(spec, toy, graph=graph)
     fit(spec, toy, graph=graph.with_features(features))
+
+
+def test_a_data_frame_refilled_in_place_is_refused_too(toy):
+    frame = pd.DataFrame(toy.features.numpy())
+    model = fit("evidence", toy, graph=(graph := calkit.Graph(toy.edge_index, features=frame)))
+    frame.iloc[7, 0] += 1
+    with pytest.raises(calkit.InputError, match="changed in place"):
+        model.predict_proba(graph, toy.logits)

@@ -157,3 +157,16 @@ def test_twenty_nodes_do_not_spoil_a_calibrated_model(signal):
     ]
     mean = sum(nll(data, model.predict_proba(None, data.logits)) for model in draws) / len(draws)
     assert mean < 1.02 * nll(data, data.logits.softmax(1))
+
+
+@pytest.mark.filterwarnings("ignore::calkit.CalibrationWarning")
+@pytest.mark.parametrize("with_graph", [True, False])
+def test_a_class_without_calibration_nodes_is_still_predicted(data, with_graph):
+    graph, nodes = data.graph if with_graph else None, data.nodes["calibration"]
+    model = fit("evidence", data, graph=graph, calibration=nodes[data.labels[nodes] != 1])
+    theirs = data.test[data.labels[data.test] == 1]
+    before, after = (
+        (each[theirs].argmax(1) == 1).float().mean()
+        for each in (data.logits, model.predict_proba(graph, data.logits))
+    )
+    assert after > 0.9 * before
