@@ -182,6 +182,36 @@ struct SampledProduct {
   float* out;
 };
 
+// For each pair (u, v) = (heavy[p], light[p]) of rows of a matrix A with rising rows and no scales:
+//   out[p, 0] = sum_c A[u, c] A[v, c]
+// With `scale` s, A is symmetric with an empty diagonal, and out has three more columns:
+//   out[p, 1] = sum_c A[u, c] A[v, c] s[c]^2
+//   out[p, 2] = sum of A[u, a] s[a] A[a, b] s[b] A[b, v] over a != v and b != u
+//   out[p, 3] = A[u, v]
+// It is fastest if equal `heavy` rows come together, and each is the longer row of its pair.
+struct PairSums {
+  Csr matrix;
+  const int32_t *heavy, *light;
+  const float* scale;
+  Matrix out;
+
+  CALKIT_INLINE int64_t length(int64_t row) const { return matrix.offsets[row + 1] - matrix.offsets[row]; }
+  CALKIT_INLINE float value(int64_t entry) const { return matrix.values ? matrix.values[entry] : 1.f; }
+
+  // The first entry in [begin, end) whose column is at least `column`, or `end`.
+  CALKIT_INLINE int64_t first_from(int64_t begin, int64_t end, int32_t column) const {
+    if (begin == end) return end;
+    for (int64_t count = end - begin; count > 1; count -= count / 2)
+      begin += matrix.indices[begin + count / 2 - 1] < column ? count / 2 : 0;
+    return begin + (matrix.indices[begin] < column);
+  }
+
+  CALKIT_INLINE float at(int64_t row, int32_t column) const {
+    const int64_t end = matrix.offsets[row + 1], entry = first_from(matrix.offsets[row], end, column);
+    return entry < end && matrix.indices[entry] == column ? value(entry) : 0.f;
+  }
+};
+
 struct Launch {
   int device;  // a CUDA device, or -1 for the CPU
   uintptr_t stream;

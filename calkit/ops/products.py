@@ -31,10 +31,10 @@ def propagate(matrix: Csr, x: Tensor) -> Tensor:
     expect(x, "x", None, None)
     expect_sparse(matrix, "matrix", x)
     expect(x, "x", matrix.shape[1], x.shape[1])
-    return (_Propagate.apply if x.requires_grad else _propagated)(matrix, x, runs_natively(x))
+    return (_Propagate.apply if x.requires_grad else propagated)(matrix, x, runs_natively(x))
 
 
-def _propagated(matrix: Csr, x: Tensor, native: bool) -> Tensor:
+def propagated(matrix: Csr, x: Tensor, native: bool) -> Tensor:
     if not native:
         return portable_multiply(matrix, x)
     out = empty(x, matrix.shape[0], x.shape[1])
@@ -48,7 +48,7 @@ class _Propagate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Csr, x: Tensor, native: bool) -> Tensor:
         ctx.matrix, ctx.native = matrix, native
-        return _propagated(matrix, x, native)
+        return propagated(matrix, x, native)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:

@@ -65,6 +65,20 @@ def as_integers(value: Any, name: str) -> Tensor:
     return tensor.long()
 
 
+def as_pairs(pairs: Any, nodes: int | None) -> Tensor:
+    """[2, M] int64 numbers of nodes, of which there are `nodes`, if that is known."""
+    ends = as_integers(pairs, "pairs").long()
+    if ends.ndim != 2 or len(ends) != 2:
+        hint = " Transpose it." if ends.ndim == 2 and ends.shape[1] == 2 else ""
+        raise InputError(f"pairs must have the shape [2, pairs], but it has {list(ends.shape)}.{hint}")
+    if nodes is not None and ends.numel():
+        low, high = _ends(ends)
+        if low < 0 or high >= nodes:
+            node = low if low < 0 else high
+            raise InputError(f"pairs has the node {node}, but there are {nodes} nodes, numbered from 0.")
+    return ends
+
+
 def first_true(mask: Tensor) -> int:
     """The first row of `mask` that has a true entry."""
     return int(mask.nonzero()[0, 0])

@@ -89,5 +89,6 @@ void bind_products(py::module_& module);
 void bind_mixture(py::module_& module);
 void bind_attention(py::module_& module);
 void bind_scores(py::module_& module);
+void bind_pairs(py::module_& module);
 
 }  // namespace calkit

@@ -71,4 +71,5 @@ PYBIND11_MODULE(_native, module) {
   bind_mixture(module);
   bind_attention(module);
   bind_scores(module);
+  bind_pairs(module);
 }
