@@ -48,6 +48,7 @@ def cross_validate(
     weights: Any = None,
     groups: Any = None,
     multilabel: bool = False,
+    pairs: Any = None,
     plugins: Iterable[Any] = (),
 ) -> dict[str, Any]:
     """Whether a calibrator helps on nodes that it has not seen. If it is an object, it stays as it is.
@@ -61,6 +62,7 @@ def cross_validate(
     model = (
         calibrator if isinstance(calibrator, Calibrator) else registry_with(plugins).calibrator(calibrator)
     )
-    examples = Examples.of(Task.of(multilabel), graph, logits, probs, labels, calibration, train, weights)
+    task = Task.of(multilabel)
+    examples = Examples.of(task, graph, logits, probs, labels, calibration, train, weights, pairs)
     (groups,) = frames.aligned(logits if probs is None else probs, groups=groups)
     return judge(model, hold_out(model, examples), groups)

@@ -12,12 +12,12 @@ from torch.nn.functional import logsigmoid, pad
 from calkit.errors import InputError
 from calkit.utils import checks
 
-Rows = Literal["node", "graph"]
+Rows = Literal["node", "graph", "pair"]
 
 
 @dataclass(frozen=True)
 class Task:
-    """Each row is a node or a whole graph, and has one of K classes. `Task.of` also gives the other kind."""
+    """Each row is a node, a pair of nodes or a graph, and has one of K classes, unless it is `MultiLabel`."""
 
     rows: Rows = "node"
 
@@ -33,6 +33,11 @@ class Task:
     def name(self) -> str:
         """As a calibrator's `tasks` lists it."""
         return self.rows
+
+    @property
+    def names(self) -> list[str]:
+        """All that a calibrator's `tasks` must list."""
+        return [self.name, "pair"] if self.rows == "pair" else [self.name]
 
     def read_logits(self, logits: Any) -> Tensor:
         return self._as_logits(self.merged(logits, "logits"))

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 from torch import Tensor
 from torch.nn import Module
 
-from calkit.calibration.examples import Examples, checked_graph
+from calkit.calibration.examples import Examples, checked_rows
 from calkit.calibration.file_format import write_file
 from calkit.calibration.prediction import Prediction
 from calkit.calibration.prior import read_prior
@@ -67,7 +67,7 @@ class Calibrator(Configurable):
 
     @property
     def tasks(self) -> tuple[str, ...]:
-        return ("node",) if self.needs_graph else ("node", "graph", "multilabel")
+        return ("node",) if self.needs_graph else ("node", "graph", "multilabel", "pair")
 
     @cached_property
     def registry(self) -> Registry:
@@ -102,9 +102,9 @@ class Calibrator(Configurable):
     # What a user calls
 
     def require_task(self, task: Task) -> None:
-        if task.name not in self.tasks:
+        if lacking := [name for name in task.names if name not in self.tasks]:
             raise InputError(
-                f"{self.name} cannot calibrate a {task.name} task; it serves: {', '.join(self.tasks)}."
+                f"{self.name} cannot calibrate a {lacking[0]} task; it serves: {', '.join(self.tasks)}."
             )
 
     def fit(
@@ -118,12 +118,15 @@ class Calibrator(Configurable):
         probs: Any = None,
         weights: Any = None,
         multilabel: bool = False,
+        pairs: Any = None,
     ) -> Self:
         """Fits on the `calibration` nodes. `train` are the classifier's own; both are masks or indices.
 
         `weights` has a number for each node: how often it counts, if it is a calibration node.
+        With [2, M] `pairs` of nodes, all the other arguments but the graph have a row for each pair.
         """
-        examples = Examples.of(Task.of(multilabel), graph, logits, probs, labels, calibration, train, weights)
+        task = Task.of(multilabel)
+        examples = Examples.of(task, graph, logits, probs, labels, calibration, train, weights, pairs)
         state = self.fit_state(examples, examples.problems())
         if self.reads_features:
             state.require_features(graph)
@@ -132,15 +135,15 @@ class Calibrator(Configurable):
 
     def fit_state(self, examples: Examples, problems: list[Problem]) -> Fitted:
         """The result of a fit to the `problems` of `examples`. The calibrator itself stays as it is."""
-        task, graph, first = examples.task, examples.graph, problems[0]
-        if task.multilabel:
+        task, graph, first = examples.task, examples.any_graph, problems[0]
+        if task != Task():
             self.require_task(task)
         if graph is None and self.needs_graph:
             raise InputError(f"{self.name} needs a graph, but it was given None.")
         with seeded(self.seed, examples.logits.device, private=True):
             problems = [problem.for_modules(edge_weights=not self.released) for problem in problems]
             seen = graph.without_weights() if graph and self.released else graph
-            shapes = Shapes.of(seen, examples.logits.shape[1])
+            shapes = Shapes.of(seen, examples.logits.shape[1], task.rows == "pair")
             part = self._require_memory(shapes, problems[0].context, "Fitting")
             modules = [self._solved(part, problem) for problem in problems]
             shares = [problem.class_shares().tolist() for problem in problems]
@@ -149,7 +152,7 @@ class Calibrator(Configurable):
         state.edge_weights = not self.released
         if not task.multilabel:
             state.history = first.history
-            state.remember(graph, first.train, first.labels)
+            state.remember(examples.graph, first.train, first.labels)
         return state
 
     def _require_memory(self, shapes: Shapes, context: Context, job: str) -> Shapes:
@@ -167,12 +170,13 @@ class Calibrator(Configurable):
         train: Any = None,
         known: Any = None,
         prior: Any = None,
+        pairs: Any = None,
     ) -> Prediction:
         """The calibrated `probs`, `logits` and `confidence`, and the method's `details`, from one pass.
 
         `train` and `known` (labels, -1 where unknown) are for calibrators that read them. On the graph that
         was fitted, both are remembered. `prior` has the class shares here, if they are not those of the
-        calibration nodes; "estimate" finds them from the predictions.
+        calibration nodes; "estimate" finds them from the predictions. `pairs` are as in `fit`.
         """
         state, given = self.fitted, logits if probs is None else probs
         scores = state.task.read_scores(logits, probs)
@@ -181,7 +185,8 @@ class Calibrator(Configurable):
             state.require_features(graph)
         with plain_torch(scores.device):
             priors = None if prior is None else read_prior(state.task, prior, scores.shape[1])
-            contexts = state.contexts(checked_graph(graph, scores, given), scores, train, known)
+            graph, links = checked_rows(graph, pairs, scores, given)
+            contexts = state.contexts(graph, scores, train, known, links)
             self._require_memory(state.shapes, state.for_module(contexts[0]), "Applying")
             outputs = state.outputs(contexts)
             if priors is not None:

@@ -1,6 +1,7 @@
 """The arguments of a fit, checked once."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from calkit.calibration.problem import Problem
 from calkit.errors import InputError
 from calkit.graph import Graph
+from calkit.graph.pairs import Pairs
 from calkit.nn.context import Context
 from calkit.task import Task
 from calkit.utils import checks, frames
@@ -19,7 +21,10 @@ _LARGEST_MEAN_WEIGHT = 1e6  # keeps sums finite in float32; no ridge counts besi
 
 @dataclass(frozen=True)
 class Examples:
-    """The checked arguments of a fit. `labels` has a row for each node, with -1 where it is not given."""
+    """The checked arguments of a fit. `labels` has a row for each node, with -1 where it is not given.
+
+    If the rows are pairs of nodes, `graph` is None, and any graph is in `pairs`.
+    """
 
     task: Task
     graph: Graph | None
@@ -28,6 +33,7 @@ class Examples:
     calibration: Tensor
     train: Tensor
     weights: Tensor | None
+    pairs: Pairs | None = None
 
     @classmethod
     def of(
@@ -40,6 +46,7 @@ class Examples:
         calibration: Any,
         train: Any,
         weights: Any,
+        pairs: Any = None,
     ) -> "Examples":
         given = logits if probs is None else probs
         labels, weights = frames.aligned(given, labels=labels, weights=weights)
@@ -60,7 +67,16 @@ class Examples:
             rows = torch.cat([calibration, train])
             read = task.read_labels(labels, rows, n, classes).to(device)
             known = read.new_full((n, *read.shape[1:]), checks.UNKNOWN).index_copy_(0, rows, read)
-            return cls(task, checked_graph(graph, scores, given), scores, known, calibration, train, weights)
+            graph, links = checked_rows(graph, pairs, scores, given)
+        task = task if pairs is None else replace(task, rows="pair")
+        return cls(
+            task, graph, scores, known, calibration, train, weights, links and links.hiding(calibration)
+        )
+
+    @property
+    def any_graph(self) -> Graph | None:
+        """The graph whose nodes, or pairs of nodes, the rows are."""
+        return self.pairs.graph if self.pairs else self.graph
 
     def without(self, rows: Tensor) -> "Examples":
         """With the labels of `rows` unknown."""
@@ -70,13 +86,17 @@ class Examples:
 
     def problems(self) -> list[Problem]:
         """The one problem of a multi-class task, or a two-class problem for each label."""
-        graph, calibration, train = self.graph, self.calibration, self.train
-        weights = self.weights, self.weights is not None
+        calibration, train = self.calibration, self.train
+        context, weights = (
+            partial(Context, self.graph, pairs=self.pairs),
+            (self.weights, self.weights is not None),
+        )
         if not self.task.multilabel:
-            context = Context(graph, self.logits, train, self.labels)
-            return [Problem(context, calibration, train, self.labels, *weights)]
+            return [
+                Problem(context(self.logits, train, self.labels), calibration, train, self.labels, *weights)
+            ]
         return [
-            Problem(Context(graph, part), calibration[y[calibration] >= 0], train[y[train] >= 0], y, *weights)
+            Problem(context(part), calibration[y[calibration] >= 0], train[y[train] >= 0], y, *weights)
             for part, y in zip(self.task.split_logits(self.logits), self.labels.T, strict=True)
         ]
 
@@ -89,16 +109,26 @@ def _weighted(calibration: Tensor, weights: Any, n: int) -> tuple[Tensor, Tensor
     return calibration, values.new_zeros(n).index_copy_(0, calibration, values)
 
 
-def checked_graph(graph: Any, logits: Tensor, given: Any) -> Graph | None:
-    """`given` is what the user passed for the `logits`."""
-    if graph is None:
-        return None
-    if not isinstance(graph, Graph):
+def checked_rows(graph: Any, pairs: Any, logits: Tensor, given: Any) -> tuple[Graph | None, Pairs | None]:
+    """The graph if the rows are its nodes, or the pairs if they are pairs of its nodes.
+
+    `given` is what the user passed for the `logits`.
+    """
+    if graph is not None and not isinstance(graph, Graph):
         raise InputError(
             f"graph must be a calkit.Graph or None, not {type(graph).__name__}. "
             "Make one with calkit.Graph(edge_index, num_nodes=n) or calkit.Graph.from_pyg(data)."
         )
+    if isinstance(pairs, Pairs):
+        return None, pairs
+    if pairs is not None:
+        return None, Pairs.of(graph and graph.to(logits.device), pairs, len(logits))
+    if graph is None:
+        return None, None
     if graph.num_nodes != len(logits):
-        raise InputError(f"The graph has {graph.num_nodes} nodes, but the logits have {len(logits)} rows.")
+        raise InputError(
+            f"The graph has {graph.num_nodes} nodes, but the logits have {len(logits)} rows. "
+            "If those are scores of links, pass pairs= (--pairs)."
+        )
     frames.require_node_order(given)
-    return graph.to(logits.device)
+    return graph.to(logits.device), None

@@ -29,6 +29,7 @@ class Sizes(msgspec.Struct):
     features: Annotated[int, msgspec.Meta(ge=0, le=checks.MAX_NODES)]
     max_degree: Annotated[int, msgspec.Meta(ge=0, le=2 * checks.MAX_NODES)]
     relations: tuple[tuple[str, str, str], ...] = ()
+    pairs: bool = False
 
 
 class SavedRule(msgspec.Struct):
@@ -49,7 +50,7 @@ class Manifest(_Version):
     options: dict[str, Any]
     shapes: Sizes
     multilabel: bool
-    reads: list[Literal["graph", "train", "known"]]
+    reads: list[Literal["graph", "train", "known", "pairs"]]
     epochs: Annotated[int, msgspec.Meta(ge=0)]
     fingerprint: str | None
     checksum: str

@@ -40,7 +40,8 @@ def load_calibrator(path: str | os.PathLike[str], registry: Registry) -> Any:
 
 def restore_calibrator(manifest: Manifest, tensors: dict[str, Tensor], registry: Registry) -> Calibrator:
     model = registry.recreate("calibrator", manifest.calibrator, manifest.options, manifest.arguments)
-    task, shapes = Task.of(manifest.multilabel), Shapes(**msgspec.structs.asdict(manifest.shapes))
+    shapes = Shapes(**msgspec.structs.asdict(manifest.shapes))
+    task = Task.of(manifest.multilabel, "pair" if shapes.pairs else "node")
     sizes = task.part_sizes(shapes.classes)
     if manifest.class_shares is not None and list(map(len, manifest.class_shares)) != sizes:
         raise InputError("Its manifest is damaged: the class shares do not fit its classes.")

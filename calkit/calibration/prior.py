@@ -18,6 +18,7 @@ ESTIMATE = "estimate"
 _LEAST_SHARE = 1e-12  # so that no probability is 0
 _ENOUGH_ENTRIES = 1 << 22  # rows times classes, for an estimate
 _MOST_STEPS, _SETTLED = 2000, 1e-6
+_MOST_SHOWN = 8  # rates in a sentence
 
 
 def read_prior(task: Task, prior: Any, columns: int) -> list[Tensor | None]:
@@ -36,6 +37,25 @@ def read_prior(task: Task, prior: Any, columns: int) -> list[Tensor | None]:
     if abs(shares.sum() - 1) > 0.011:  # admits shares that were rounded to percent
         raise InputError(f"The shares in prior must sum to 1, but they sum to {shares.sum():.4g}.")
     return [shares / shares.sum()]
+
+
+def base_rate(task: Task, shares: list[list[float]]) -> float | list[float]:
+    """Each part's class `shares`, in the short form of a prior: of two classes, only the second's."""
+    if task.multilabel:
+        return [each[1] for each in shares]
+    return shares[0][1] if len(shares[0]) == 2 else shares[0]
+
+
+def base_rate_note(rates: float | list[float]) -> str:
+    if isinstance(rates, list):
+        shown = ", ".join(f"{100 * rate:.3g}%" for rate in rates[:_MOST_SHOWN])
+        assumed = f"the base rates {shown}{' and so on' * (len(rates) > _MOST_SHOWN)}"
+    else:
+        assumed = f"a base rate of {100 * rates:.3g}%"
+    return (
+        f"The probabilities assume {assumed}, as among the calibration pairs. "
+        "If the negatives were sampled, give the real rate as prior= (--prior) where you apply them."
+    )
 
 
 def estimate_prior(logits: Tensor, fitted: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from calkit.calibration.file_format import WEIGHTS, Sizes
 from calkit.calibration.prior import estimate_prior, moved
 from calkit.errors import InputError, PluginError
 from calkit.graph import Graph
+from calkit.graph.pairs import Pairs
 from calkit.nn.batch import Batch
 from calkit.nn.context import Context, Shapes
 from calkit.registry.configurable import Configurable
@@ -68,6 +69,7 @@ class Fitted:
                 self.shapes.features,
                 self.shapes.max_degree,
                 relations=self.shapes.relations,
+                pairs=self.shapes.pairs,
             ),
             "multilabel": self.task.multilabel,
             "reads": sorted(self.reads),
@@ -82,7 +84,7 @@ class Fitted:
         return fields, self.module.state_dict(prefix=WEIGHTS) | kept
 
     def require_features(self, graph: Graph | None) -> None:
-        if not isinstance(graph, Graph) or "graph" not in self.reads:
+        if not isinstance(graph, Graph) or not self.reads & {"graph", "pairs"}:
             return
         graph.require_unchanged()
         if self.shapes.features not in (0, graph.num_features):
@@ -91,14 +93,31 @@ class Fitted:
                 f"but the graph has {graph.num_features}."
             )
 
-    def contexts(self, graph: Graph | None, logits: Tensor, train: Any, known: Any) -> list[Context]:
+    def contexts(
+        self, graph: Graph | None, logits: Tensor, train: Any, known: Any, pairs: Pairs | None = None
+    ) -> list[Context]:
         """What each module is applied to."""
         if logits.shape[1] != self.shapes.classes:
             raise InputError(
                 f"{self.name} was fitted for {self.shapes.classes} {self.task.columns}, "
                 f"but the input has {logits.shape[1]}."
             )
-        return [self._context(graph, part, train, known) for part in self.task.split_logits(logits.float())]
+        self._require_rows(graph, pairs)
+        parts = self.task.split_logits(logits.float())
+        return [self._context(graph, part, train, known, pairs) for part in parts]
+
+    def _require_rows(self, graph: Graph | None, pairs: Pairs | None) -> None:
+        if pairs is None and "pairs" in self.reads:
+            raise InputError(
+                f"{self.name} was fitted on pairs of a graph's nodes, and needs both here too: "
+                "pass a graph (--edges) and pairs= (--pairs)."
+            )
+        if pairs is not None and "graph" in self.reads:
+            raise InputError(f"{self.name} was fitted on nodes, so it cannot calibrate pairs.")
+        if graph is None and "graph" in self.reads:
+            raise InputError(
+                f"{self.name} was fitted with a graph, and needs one here too: pass a graph (--edges)."
+            )
 
     @torch.no_grad()
     def outputs(self, contexts: list[Context], rows: Tensor | None = None) -> list[dict[str, Tensor]]:
@@ -139,14 +158,12 @@ class Fitted:
             used.append(prior)
         return results, torch.stack(used)[:, 1] if self.task.multilabel else used[0]
 
-    def _context(self, graph: Graph | None, logits: Tensor, train: Any, known: Any) -> Context:
+    def _context(
+        self, graph: Graph | None, logits: Tensor, train: Any, known: Any, pairs: Pairs | None
+    ) -> Context:
         name = self.name
-        if graph is None and "graph" in self.reads:
-            raise InputError(
-                f"{name} was fitted with a graph, and needs one here too: pass a graph (--edges)."
-            )
         if self.task.multilabel:
-            return Context(graph, logits)
+            return Context(graph, logits, pairs=pairs)
         same = (
             graph is not None
             and self.fingerprint is not None
@@ -173,7 +190,7 @@ class Fitted:
                     "known is a mask, but it must hold each node's class, with -1 where unknown."
                 )
             known = checks.as_known(known, *logits.shape).to(logits.device)
-        return Context(graph, logits, train, known, missing)
+        return Context(graph, logits, train, known, missing, pairs)
 
     def _has_other_features(self, graph: Graph) -> bool:
         if self.feature_fingerprint is None or graph.features is None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from calkit.calibration.calibrator import Calibrator
 from calkit.calibration.cross_validation import HeldOut
 from calkit.calibration.examples import Examples
+from calkit.calibration.prior import base_rate, base_rate_note
 from calkit.errors import InputError
 from calkit.metrics import evaluate
 from calkit.nn.context import Shapes
@@ -52,7 +53,10 @@ def judge(model: Calibrator, held: HeldOut, groups: Any = None) -> dict[str, Any
         "absent_classes": _absent_classes(data),
         **_inputs(model, held),
     }
-    return check | {"summary": _summary(check)}
+    if data.task.rows != "pair":
+        return check | {"summary": _summary(check, "nodes")}
+    rates = base_rate(data.task, [problem.class_shares().tolist() for problem in data.problems()])
+    return check | {"base_rate": rates, "summary": f"{_summary(check, 'pairs')} {base_rate_note(rates)}"}
 
 
 def _jackknife(held: HeldOut, logits: Tensor) -> dict[str, Tensor]:
@@ -88,17 +92,18 @@ def _absent_classes(data: Examples) -> list[int]:
 
 def _inputs(model: Calibrator, held: HeldOut) -> dict[str, list[str]]:
     """The inputs that it used, and those that it could have used and was not given."""
-    data = held.examples
+    data, at_hand = held.examples, held.examples.any_graph
     given = {
-        "edges": data.graph is not None and data.graph.num_edges > 0,
-        "features": data.graph is not None and data.graph.num_features > 0,
+        "edges": at_hand is not None and at_hand.num_edges > 0,
+        "features": at_hand is not None and at_hand.num_features > 0,
         "training nodes": len(data.train) > 0,
     }
-    graph = "graph" in held.reads or (data.graph is None and _grows_with_a_graph(model, data))
+    graph = bool(held.reads & {"graph", "pairs"}) or (at_hand is None and _grows_with_a_graph(model, data))
     wanted = {
         "edges": graph,
         "features": graph and model.reads_features,
-        "training nodes": bool(held.reads & {"train", "known"}) or (data.graph is None and graph),
+        "training nodes": bool(held.reads & {"train", "known"})
+        or (at_hand is None and graph and data.task.rows != "pair"),
     }
     used = [name for name in given if wanted[name] and given[name]]
     used += ["known labels"] * ("known" in held.reads) + ["weights"] * (data.weights is not None)
@@ -114,10 +119,10 @@ def _grows_with_a_graph(model: Calibrator, data: Examples) -> bool:
     return full > bare
 
 
-def _summary(check: dict[str, Any]) -> str:
+def _summary(check: dict[str, Any], rows: str) -> str:
     """The verdict as one sentence."""
     before, after = check["before"]["nll"], check["after"]["nll"]
-    change = f"the NLL of {check['nodes']:,} held-out nodes went from {before:.3f} to {after:.3f}"
+    change = f"the NLL of {check['nodes']:,} held-out {rows} went from {before:.3f} to {after:.3f}"
     return {
         "helped": f"Calibration helped: {change}.",
         "hurt": f"Calibration made things worse, so try another calibrator or none: {change}.",

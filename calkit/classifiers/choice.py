@@ -10,6 +10,7 @@ from calkit.paper import PAPER_DATASETS, PROTOCOLS
 from calkit.registry import Registry
 
 PAPER_CONFIGS = {"baseline": "", "gets": "/gets"}  # what each adds to the name of a preset
+_ROWS = {"graph": "whole graphs", "pair": "pairs of nodes (--links)"}
 
 
 def node_classifier(
@@ -23,17 +24,32 @@ def node_classifier(
         preset, offered = "paper/featureless", {"weight_decay": 0.0}
     classifier = _made(registry, spec, protocol, preset, offered)
     if classifier.rows != "node":
-        raise InputError(f"The classifier {classifier.name!r} classifies whole graphs, not nodes.")
+        raise InputError(
+            f"The classifier {classifier.name!r} classifies {_ROWS[classifier.rows]}, not nodes."
+        )
     return classifier
 
 
 def graph_classifier(registry: Registry, spec: str, protocol: str) -> Classifier:
-    name, colon, options = spec.partition(":")
-    name = getattr(registry.entry("classifier", name.strip()).factory, "on_graphs", None) or name
-    classifier = _made(registry, name + colon + options, protocol, "paper/maxent", {})
+    classifier = _made(registry, _standing_for(registry, spec, "on_graphs"), protocol, "paper/maxent", {})
     if classifier.rows != "graph":
         raise InputError(f"The classifier {classifier.name!r} cannot classify whole graphs. Use 'gcn'.")
     return classifier
+
+
+def link_classifier(registry: Registry, spec: str, graph: Graph) -> Classifier:
+    """A node classifier serves too: its outputs are the embeddings."""
+    offered = {"weight_decay": 0.0} if graph.features is None else {}
+    classifier = registry.create("classifier", _standing_for(registry, spec, "on_pairs"), offered=offered)
+    if classifier.rows == "graph":
+        raise InputError(f"The classifier {classifier.name!r} cannot score pairs of nodes. Use 'gcn'.")
+    return classifier
+
+
+def _standing_for(registry: Registry, spec: str, attribute: str) -> str:
+    name, colon, options = spec.partition(":")
+    other = getattr(registry.entry("classifier", name.strip()).factory, attribute, None)
+    return (other or name) + colon + options
 
 
 def _made(registry: Registry, spec: str, protocol: str, preset: str, offered: dict[str, Any]) -> Classifier:

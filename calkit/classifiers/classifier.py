@@ -24,6 +24,8 @@ class Classifier(Configurable):
     plugin_kind: ClassVar[str] = "classifier"
     rows: ClassVar[Rows] = "node"  # with "graph" it classifies whole graphs, and adds `build_pooled` instead
     on_graphs: ClassVar[str | None] = None  # the classifier that its name stands for on a set of graphs
+    # Likewise on links, where `build` is asked for embeddings that are as wide as the last of `widths`.
+    on_pairs: ClassVar[str | None] = None
 
     def build(self, graph: Graph, classes: int) -> Module:
         """A new, untrained PyG model or `calkit.classifiers.Network`, which gives [N, classes] logits."""

@@ -51,8 +51,7 @@ def fit_classifier(
     _require_sound(graph, classes, task)
     registry = registry_with(plugins)
     classifier = node_classifier(registry, name, graph, dataset, protocol, paper_config)
-    job = f"Training a {classifier.name.upper()}"
-    require_memory(_bytes_needed(graph, classes, classifier.widths), graph.device, job)
+    require_room(classifier, graph, classes)
     loss = registry.loss("nll", multilabel=multilabel) if loss is None else loss
     with seeded(seed, graph.device):
         context, n = context_of(graph), graph.num_nodes
@@ -85,6 +84,11 @@ def untrained(classifier: Classifier, context: Context, classes: int) -> Network
     network = (model if isinstance(model, Network) else PyGNetwork(model, classes)).to(context.graph.device)
     context.adapt(network)
     return network
+
+
+def require_room(classifier: Classifier, graph: Graph, outputs: int) -> None:
+    job = f"Training a {classifier.name.upper()}"
+    require_memory(_bytes_needed(graph, outputs, classifier.widths), graph.device, job)
 
 
 def _require_sound(graph: Graph, classes: int, task: Task) -> None:

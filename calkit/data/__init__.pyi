@@ -1,6 +1,8 @@
 from .cache import cache_dir as cache_dir
 from .dataset import Dataset as Dataset
 from .generate import generate_dataset as generate_dataset
+from .links import Links as Links
+from .links import split_edges as split_edges
 from .loading import read_dataset as read_dataset
 from .loading import read_published as read_published
 from .resolving import load_dataset as load_dataset

@@ -25,6 +25,7 @@ def diagnostics(
     nodes: Any = None,
     graph: "Graph | None" = None,
     *,
+    pairs: Any = None,
     weights: Any = None,
     multilabel: bool = False,
     details: Mapping[str, Tensor] | None = None,
@@ -36,7 +37,7 @@ def diagnostics(
     With two classes or several labels they are of P(positive), and otherwise of the confidence.
     `details`, `history` and `expert_names` are a mixture's, and add the plots of its experts.
     """
-    predictions = read_predictions(labels, probs, None, nodes, graph, Task.of(multilabel), weights)
+    predictions = read_predictions(labels, probs, None, nodes, graph, Task.of(multilabel), weights, pairs)
     forecasts = predictions.positives or predictions.forecasts
     data: dict[str, Any] = {
         "multilabel": multilabel,
@@ -51,7 +52,7 @@ def diagnostics(
     if expert_names:
         data["experts"] = {"names": list(expert_names)}
         if details and "expert_indices" in details:
-            data["experts"] |= _selection(details, len(expert_names), graph)
+            data["experts"] |= _selection(details, len(expert_names), graph if pairs is None else None)
         if history and len(history.get("gate_weights", ())):
             data["experts"] |= _gate_history(history["gate_weights"])
     return data

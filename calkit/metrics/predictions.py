@@ -14,9 +14,11 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from calkit.errors import InputError
 from calkit.graph import Graph
+from calkit.graph.pairs import Pairs
 from calkit.metrics.bins import WIDTH_BINS, Floats, Integers, weighted, width_bin
 from calkit.metrics.forecast import Forecast
 from calkit.metrics.rows import ScoredRows, blocks_of, score_rows
+from calkit.ops import pair_paths
 from calkit.task import Task
 from calkit.utils import checks, frames
 
@@ -185,7 +187,14 @@ class MultiLabel(Predictions):
 
 
 def read_predictions(
-    labels: Any, probs: Any, logits: Any, nodes: Any, graph: Graph | None, task: Task, weights: Any = None
+    labels: Any,
+    probs: Any,
+    logits: Any,
+    nodes: Any,
+    graph: Graph | None,
+    task: Task,
+    weights: Any = None,
+    pairs: Any = None,
 ) -> Predictions:
     """Check the arguments of `evaluate` and keep the chosen rows."""
     checks.require_one_of(logits, probs)
@@ -193,7 +202,7 @@ def read_predictions(
     if frames.is_pandas(scores := logits if is_logits else probs):
         labels, weights = frames.aligned(scores, labels=labels, weights=weights)
         (nodes,) = frames.aligned_nodes(scores, nodes=nodes)
-        if graph is not None:
+        if graph is not None and pairs is None:
             frames.require_node_order(scores)
     kind = MultiLabel if task.multilabel else MultiClass
     given, rounding = (
@@ -204,7 +213,7 @@ def read_predictions(
     truth = task.read_labels(labels, rows, n, classes).cpu()
     if task.multilabel and truth.max() < 0:
         raise InputError("Every label of the chosen nodes is missing, so there is nothing to score.")
-    table, degree = given, _in_degree(graph, n)
+    table, degree = given, _degrees(graph, pairs, n)
     if rows is not None:
         table, degree = given.index_select(0, rows.to(given.device)), _take(degree, rows.numpy())
     predictions = kind(task, table.cpu(), is_logits, truth, weights, degree, rows, n)
@@ -238,11 +247,14 @@ def _take(values: np.ndarray | None, items: Integers) -> np.ndarray | None:
     return None if values is None else values[items]
 
 
-def _in_degree(graph: Graph | None, n: int) -> Integers | None:
+def _degrees(graph: Graph | None, pairs: Any, n: int) -> Integers | None:
+    """A pair has that of its less connected end, without its own edge and with a self loop."""
+    if graph is not None and not isinstance(graph, Graph):
+        raise InputError(f"graph must be a calkit.Graph or None, but it is a {type(graph).__name__}.")
+    if pairs is not None and (links := Pairs.of(graph, pairs, n, "predictions")):
+        return pair_paths(links.edges, links.ends).degrees.amin(0).round().long().cpu().numpy() + 1
     if graph is None:
         return None
-    if not isinstance(graph, Graph):
-        raise InputError(f"graph must be a calkit.Graph or None, but it is a {type(graph).__name__}.")
     if graph.num_nodes != n:
         raise InputError(f"The graph has {graph.num_nodes} nodes, but the predictions have {n} rows.")
     # Weighted degrees are rounded, and capped since the bins count the nodes of each degree.

@@ -21,6 +21,7 @@ def evaluate(
     logits: Any = None,
     nodes: Any = None,
     graph: "Graph | None" = None,
+    pairs: Any = None,
     weights: Any = None,
     groups: Any = None,
     multilabel: bool = False,
@@ -34,6 +35,7 @@ def evaluate(
         logits: [N, K] logits.
         nodes: A mask or the indices of the rows to score; all of them by default.
         graph: Adds the scores that bin nodes by degree.
+        pairs: [2, N] nodes of the graph, if the rows are pairs. A pair has the lower of its ends' degrees.
         weights: [N] weights, none negative. A weight of 2 equals a repeated row, but for the noise floors.
         groups: [N] strings or integers. Adds "groups": the same scores for each group, by its name.
         multilabel: Whether the columns are independent yes-or-no labels.
@@ -44,7 +46,7 @@ def evaluate(
         there are two classes and both occur, the degree scores without a graph, and so on.
     """
     names = _chosen_names(metrics)
-    predictions = read_predictions(labels, probs, logits, nodes, graph, Task.of(multilabel), weights)
+    predictions = read_predictions(labels, probs, logits, nodes, graph, Task.of(multilabel), weights, pairs)
     scores = _scores(predictions, names)
     if groups is not None:
         (groups,) = aligned(logits if probs is None else probs, groups=groups)

@@ -12,9 +12,12 @@ from torch.nn.functional import pad
 
 from calkit.errors import InputError
 from calkit.graph import Graph
+from calkit.graph.pairs import Pairs
 from calkit.graph.types import Relation
 from calkit.utils.caching import Caching
 from calkit.utils.checks import MAX_NODES
+
+_NO_GRAPH = "This calibrator needs a graph, but it was given None."
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Shapes:
     """`features` is 0 on a graph without any. `outputs` is how many numbers an expert gives for each node.
 
     `max_degree` is the largest in-degree plus out-degree of the graph that is fitted, and 0 if there is none.
+    With `pairs` the rows are pairs of nodes, and their graph is in `context.pairs`.
     """
 
     classes: int
@@ -29,14 +33,15 @@ class Shapes:
     outputs: int = 1
     max_degree: int = 0
     relations: tuple[Relation, ...] = ()  # those of a typed graph's scored nodes
+    pairs: bool = False
 
     @classmethod
-    def of(cls, graph: Graph | None, classes: int) -> "Shapes":
+    def of(cls, graph: Graph | None, classes: int, pairs: bool = False) -> "Shapes":
         if graph is None:
-            return cls(classes)
+            return cls(classes, pairs=pairs)
         degree = min(math.ceil(graph.merged().degree.max()), 2 * MAX_NODES)
         relations = graph.types.paths if graph.types else ()
-        return cls(classes, graph.num_features, max_degree=degree, relations=relations)
+        return cls(classes, graph.num_features, max_degree=degree, relations=relations, pairs=pairs)
 
 
 class Context(Caching):
@@ -44,7 +49,7 @@ class Context(Caching):
 
     `context.cached(function)` computes an input once. `graph`, `train` and `known` are noted in `reads` when
     they are used, so that a calibrator asks its user for just what it needs; `missing` has the message for
-    each that is not at hand.
+    each that is not at hand. Where the rows are not nodes but `pairs` of them, there is no `graph`.
     """
 
     def __init__(
@@ -54,11 +59,16 @@ class Context(Caching):
         train: Tensor | None = None,
         known: Tensor | None = None,
         missing: Mapping[str, str] = {},
+        pairs: Pairs | None = None,
     ) -> None:
         self.logits, self.has_graph = logits, graph is not None
         self.reads: set[str] = set()
-        self._given = {"graph": graph, "train": train, "known": known}
-        self._missing = {"graph": "This calibrator needs a graph, but it was given None.", **missing}
+        self._given = {"graph": graph, "train": train, "known": known, "pairs": pairs}
+        self._missing = {
+            "graph": _NO_GRAPH if pairs is None else "This calibrator is for nodes, but the rows are pairs.",
+            "pairs": "This calibrator needs a graph and pairs of its nodes. Pass pairs= (--pairs).",
+            **missing,
+        }
 
     def _read(self, name: str, default: Callable[[], Any] | None = None) -> Any:
         self.reads.add(name)
@@ -99,6 +109,10 @@ class Context(Caching):
     @property
     def graph(self) -> Graph:
         return self._read("graph")
+
+    @property
+    def pairs(self) -> Pairs:
+        return self._read("pairs")
 
     @property
     def train(self) -> Tensor:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from calkit.calibration.calibrator import Calibrator
-from calkit.calibration.examples import Examples, checked_graph
+from calkit.calibration.examples import Examples, checked_rows
 from calkit.calibration.prediction import Prediction
 from calkit.errors import InputError
 from calkit.graph import Graph
+from calkit.graph.pairs import Pairs
 from calkit.metrics.groups import group_codes
 from calkit.rules.candidates import Candidates
 from calkit.rules.holding_out import HeldOut, label_check, require_unseen, split
@@ -51,14 +52,22 @@ class Request:
     given: Any = None  # the scores as they came, whose pandas index the other arguments are joined to
     groups: Tensor | None = None
     group_names: Sequence[str] = ()
+    pairs: Pairs | None = None  # to a rule they are independent rows, with no `graph`
 
     @staticmethod
-    def of(rule: "Rule", graph: Any, logits: Any, probs: Any, train: Any, known: Any) -> "Request":
+    def of(
+        rule: "Rule", graph: Any, logits: Any, probs: Any, train: Any, known: Any, pairs: Any
+    ) -> "Request":
         fitted, given = rule.calibrator.fitted, logits if probs is None else probs
         # In float32 as in the fit, or rounding could move a node across the threshold.
         scores = fitted.task.read_scores(logits, probs).float()
         had_graph = rule.fitted.fingerprint is not None
-        graph, (known,) = checked_graph(graph, scores, given), frames.aligned(given, known=known)
+        (graph, links), (known,) = (
+            checked_rows(graph, pairs, scores, given),
+            frames.aligned(given, known=known),
+        )
+        if had_graph and pairs is not None:
+            raise InputError(f"{rule.name} was fitted on nodes, so it cannot decide on pairs.")
         if had_graph and graph is None:
             raise InputError(
                 f"{rule.name} was fitted with a graph, and needs it to tell whether its threshold holds. "
@@ -69,8 +78,8 @@ class Request:
         if known is not None and fitted.task.multilabel:
             known = fitted.task.read_labels(known, None, *scores.shape).to(scores.device)
         elif known is not None:
-            known = fitted.contexts(graph, scores, train, known)[0].known
-        return Request(fitted.task, graph if had_graph else None, scores, train, known, given)
+            known = fitted.contexts(graph, scores, train, known, links)[0].known
+        return Request(fitted.task, graph if had_graph else None, scores, train, known, given, pairs=links)
 
     def with_groups_here(self, rule: "Rule", groups: Any) -> Self:
         """On the graph that was fitted, the groups are remembered."""
@@ -141,7 +150,10 @@ class Request:
         return replace(self, known=self.known.index_fill(0, held.hidden, checks.UNKNOWN))
 
     def predict(self, model: Calibrator, prior: Any = None) -> Prediction:
-        return model.predict(self.graph, self.logits, train=self.train, known=self.known, prior=prior)
+        graph = self.pairs.graph if self.pairs else self.graph
+        return model.predict(
+            graph, self.logits, train=self.train, known=self.known, prior=prior, pairs=self.pairs
+        )
 
     def candidates(self, model: Calibrator) -> Candidates:
         names = model.metadata.get("class_names") or list(map(str, range(self.logits.shape[1])))

@@ -123,6 +123,7 @@ class Rule(Configurable):
         weights: Any = None,
         groups: Any = None,
         multilabel: bool = False,
+        pairs: Any = None,
     ) -> Self:
         """Fits the calibrator as its own `fit` does, and sets the thresholds on nodes that it never sees.
 
@@ -131,7 +132,7 @@ class Rule(Configurable):
         task, given = Task.of(multilabel), logits if probs is None else probs
         if held_out is not None:
             calibration, held_out = with_held_out(task, logits, probs, calibration, train, held_out)
-        examples = Examples.of(task, graph, logits, probs, labels, calibration, train, weights)
+        examples = Examples.of(task, graph, logits, probs, labels, calibration, train, weights, pairs)
         return self.fit_examples(examples, held_out, *frames.aligned(given, groups=groups))
 
     def fit_examples(self, examples: Examples, held_out: Tensor | None, groups: Any) -> Self:
@@ -149,7 +150,9 @@ class Rule(Configurable):
         """The second half of a fit, once the calibrator has been fitted on the `rest` of the examples."""
         graph, labels = examples.graph, examples.labels[held.rows]
         with plain_torch(examples.logits.device):
-            request = Request(examples.task, graph, examples.logits, rest.train, rest.labels)
+            request = Request(
+                examples.task, graph, examples.logits, rest.train, rest.labels, pairs=examples.pairs
+            )
             candidates = request.with_groups(self, groups, []).candidates(self.calibrator)
             self.state = RuleState.of(self._certified(candidates, held, labels), candidates, held, labels)
         return self
@@ -181,6 +184,7 @@ class Rule(Configurable):
         held_out: Any = None,
         groups: Any = None,
         prior: Any = None,
+        pairs: Any = None,
     ) -> Decision:
         """The decisions, with the predictions that they rest on and the certificate that covers them.
 
@@ -189,7 +193,7 @@ class Rule(Configurable):
         """
         state, model = self.fitted, self.calibrator
         self._require_prior_allowed(prior)
-        request = Request.of(self, graph, logits, probs, train, known).with_groups_here(self, groups)
+        request = Request.of(self, graph, logits, probs, train, known, pairs).with_groups_here(self, groups)
         with plain_torch(request.logits.device):
             held, labels = request.held_out(self, held_out)
             request = request.without(held)
@@ -244,9 +248,10 @@ class Rule(Configurable):
         train: Any = None,
         known: Any = None,
         prior: Any = None,
+        pairs: Any = None,
     ) -> Prediction:
         """The calibrator's `predict`, with the held-out nodes' labels hidden as in `apply`."""
-        request = Request.of(self, graph, logits, probs, train, known)
+        request = Request.of(self, graph, logits, probs, train, known, pairs)
         return request.without(request.held_out(self, None)[0]).predict(self.calibrator, prior)
 
     def save(self, path: str | os.PathLike[str], *, embed_labels: bool = False) -> None:

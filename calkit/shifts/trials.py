@@ -11,12 +11,13 @@ from torch import Tensor
 
 from calkit.collections.graphset import GraphSet
 from calkit.data.dataset import Dataset
+from calkit.data.links import Links
 from calkit.data.splits import Split, labelled_items
 from calkit.errors import InputError, suggest
 from calkit.registry.options import options_of, parse_spec, validated
 from calkit.shifts.perturb import remove_edges, swap_features
 
-Data = Dataset | GraphSet
+Data = Dataset | Links | GraphSet
 Shifted = dict[str, tuple[Data, Tensor]]
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 

@@ -1,4 +1,4 @@
-"""The rules for classifiers, of nodes and of whole graphs."""
+"""The rules for classifiers, of nodes, of pairs and of whole graphs."""
 
 from typing import Any
 
@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from calkit.classifiers import fit_classifier, pooled, training
+from calkit.classifiers import fit_classifier, fit_links, pooled, training
 from calkit.classifiers.network import context_of
 from calkit.collections import GraphSet
+from calkit.graph.pairs import undirected_edges
+from calkit.metrics import evaluate
+from calkit.ops import pair_products
 from calkit.registry.options import as_written
 from calkit.testing import samples
 from calkit.testing.probes import require, require_close, require_finite
@@ -24,9 +27,20 @@ def _made(subject: Subject) -> Any:
     return subject.registry.create("classifier", subject.entry.name, given=subject.options)
 
 
+def _outputs(subject: Subject) -> int:
+    """A link predictor is checked by its embeddings."""
+    return _made(subject).widths[-1] if _made(subject).rows == "pair" else CLASSES
+
+
+def _pairs(sample: Sample, nodes: Tensor) -> tuple[Tensor, Tensor]:
+    """All pairs of the nodes, and whether they share a class, as most edges' ends do."""
+    pairs = torch.combinations(nodes).T
+    return pairs, sample.labels[pairs[0]] == sample.labels[pairs[1]]
+
+
 def _data(subject: Subject, sample: Sample) -> Any:
     """For a classifier of graphs, each node becomes a path of three nodes with noisy signs of its class."""
-    if _made(subject).rows == "node":
+    if _made(subject).rows != "graph":
         return sample.graph
     generator, path = torch.Generator().manual_seed(0), [[0, 1, 1, 2], [1, 0, 2, 1]]
     features = torch.eye(CLASSES)[sample.labels, None] + 0.3 * torch.randn(
@@ -39,7 +53,7 @@ def _untrained(subject: Subject, sample: Sample) -> Module:
     data = _data(subject, sample)
     if isinstance(data, GraphSet):
         return pooled.untrained(_made(subject), data, sample.nodes["train"]).eval()
-    return training.untrained(_made(subject), context_of(data), CLASSES).eval()
+    return training.untrained(_made(subject), context_of(data), _outputs(subject)).eval()
 
 
 def _trained(subject: Subject, sample: Sample, epochs: int = _FEW_EPOCHS) -> Module:
@@ -49,6 +63,11 @@ def _trained(subject: Subject, sample: Sample, epochs: int = _FEW_EPOCHS) -> Mod
     given = {"train": sample.nodes["calibration"], "validation": sample.nodes["train"], "epochs": epochs}
     if isinstance(data, GraphSet):
         return pooled.fit_pooled(spec, data, plugins=subject.registry, **given)
+    if _made(subject).rows == "pair":
+        if not data.cached(undirected_edges).nnz:
+            return _untrained(subject, sample)  # there is nothing to train on
+        held_out = _pairs(sample, sample.nodes["train"])
+        return fit_links(spec, data, *held_out, epochs=epochs, plugins=subject.registry).encoder
     return fit_classifier(spec, data, sample.labels, CLASSES, plugins=subject.registry, **given)
 
 
@@ -64,7 +83,8 @@ def _runs(subject: Subject) -> None:
 @RULES.add("shapes", "Return a row of logits for each node or graph, with a column for each class.")
 def _shapes(subject: Subject) -> None:
     shape = list(_untrained(subject, ordinary())(_data(subject, ordinary())).shape)
-    require(shape == [NODES, CLASSES], f"It returns the shape {shape}, not {[NODES, CLASSES]}.")
+    wanted = [NODES, _outputs(subject)]
+    require(shape == wanted, f"It returns the shape {shape}, not {wanted}.")
 
 
 @RULES.add("logits", "Leave out the last softmax: the loss applies one.")
@@ -75,8 +95,13 @@ def _returns_logits(subject: Subject) -> None:
 
 @RULES.add("learns", "Check the learning rate, and that no detach or argmax cuts the gradients off.")
 def _learns(subject: Subject) -> None:
-    sample = ordinary()
-    accuracy = (_logits(subject, sample, _MANY_EPOCHS).argmax(1) == sample.labels)[TEST].float().mean()
+    logits = _logits(subject, sample := ordinary(), _MANY_EPOCHS)
+    if _made(subject).rows == "pair":
+        pairs, alike = _pairs(sample, torch.arange(NODES)[TEST])
+        area = evaluate(alike, logits=pair_products(logits, pairs))["roc_auc"]
+        require(area > 0.65, f"Its ROC AUC on easy pairs is {area:.0%}.")
+        return
+    accuracy = (logits.argmax(1) == sample.labels)[TEST].float().mean()
     require(accuracy > 1.5 / CLASSES, f"Its accuracy on {CLASSES} easy classes is {accuracy:.0%}.")
 
 

@@ -31,7 +31,7 @@ class GCN(NodeClassifier):
     weight_decay: NonNegative = 2e-5
 
     presets = PRESETS
-    on_graphs = "pooled_gcn"
+    on_graphs, on_pairs = "pooled_gcn", "dot_gcn"
 
     def validate(self) -> None:
         if self.layers < 2:
@@ -43,6 +43,19 @@ class GCN(NodeClassifier):
 
     def build(self, graph: Graph, classes: int) -> Module:
         return classifiers.networks.GCN(graph, classes, self, self.layers, self.batch_norm)
+
+
+class DotGCN(GCN):
+    """For links: graph convolutions, and the dot product of two nodes' outputs (Kipf and Welling 2016)."""
+
+    dropout: Rate = 0.0
+    max_epochs: Count = 300
+    patience: Count | None = 30
+    lr: Positive = 0.01
+    weight_decay: NonNegative = 0.0
+
+    rows = "pair"
+    presets: ClassVar = {}
 
 
 class GAT(NodeClassifier):
@@ -130,4 +143,4 @@ class PooledGCN(calkit.Classifier):
 @calkit.hookimpl
 def calkit_classifiers() -> dict[str, Any]:
     on_nodes = {"gcn": GCN, "gat": GAT, "gin": GIN, "sage": SAGE, "appnp": APPNP, "resgcn": ResGCN}
-    return on_nodes | {"pooled_gcn": PooledGCN}
+    return on_nodes | {"pooled_gcn": PooledGCN, "dot_gcn": DotGCN}

@@ -25,6 +25,7 @@ import calkit
 from calkit import Batch, Context, Problem, Shapes
 from calkit_plugins.evidence.input_checks import Agreement, InputChecks
 from calkit_plugins.evidence.keep_predictions import ROOM, fit_tie, keep_answers
+from calkit_plugins.evidence.links import MOST_CLASSES, PairWeighing
 from calkit_plugins.evidence.refinement import Refinement
 from calkit_plugins.evidence.rescaling import fit_rescaling
 from calkit_plugins.evidence.stacking import Group, Targets, blend, floored, stack
@@ -141,10 +142,15 @@ class Evidence(calkit.Calibrator):
         chosen = [source for name, source in SOURCES.items() if name in self.sources]
         usable = [source for source in chosen if shapes.features or not source.needs_features]
         usable += by_relation(shapes.relations) if "two_hops" in self.sources else []
-        return Weighing(usable if shapes.max_degree or shapes.features else [], shapes.classes, self.rerank)
+        usable = usable if shapes.max_degree or shapes.features else []
+        if shapes.pairs and usable:
+            return PairWeighing(shapes.classes, any(source.needs_features for source in usable), self.rerank)
+        return Weighing(usable, shapes.classes, self.rerank)
 
     def memory_needed(self, shapes: Shapes, context: Context) -> float:
         """A dozen tables like the logits, the features' copy and components, and the tables by class."""
+        if shapes.pairs and shapes.max_degree:
+            return 4.0 * len(context.logits) * (8 * shapes.classes + 40)  # and the heuristics, with copies
         if not context.has_graph:
             return super().memory_needed(shapes, context)
         dense = shapes.features if isinstance(context.graph.features, Tensor) else 0
@@ -153,20 +159,26 @@ class Evidence(calkit.Calibrator):
             len(context.logits) * per_node + 6 * shapes.classes**2 + 4 * shapes.features * shapes.classes
         )
 
-    def solve(self, module: Weighing, problem: Problem) -> None:
-        problem = problem.without_copies() if module.sources else problem
+    def solve(self, module: Weighing | PairWeighing, problem: Problem) -> None:
+        on_nodes = isinstance(module, Weighing) and bool(module.sources)
+        problem = problem.without_copies() if on_nodes else problem
         rows, classes = problem.calibration, problem.context.logits.shape[1]
-        rows = rows[torch.randperm(len(rows))[: max(_ENOUGH_ENTRIES // classes, _ENOUGH_ROWS)].sort().values]
+        # A pair's heuristics have a column for each of several classes.
+        width = classes if isinstance(module, Weighing) else classes * min(classes, MOST_CLASSES)
+        rows = rows[torch.randperm(len(rows))[: max(_ENOUGH_ENTRIES // width, _ENOUGH_ROWS)].sort().values]
         batch, targets = problem.batch(rows), Targets(problem.labels[rows], problem.weights_at(rows))
         # In a graph, a heavy node is still one observation, and the priors of so many weights must know it.
-        targets = targets.effective() if module.sources else targets
+        targets = targets.effective() if on_nodes else targets
         temperature, bias = fit_rescaling(
             batch.logits, targets, self.delegate("ts", problem).temperature.item()
         )
         module.temperature.fill_(temperature)
         module.bias.copy_(bias)
-        data = KnownLabels(batch, module.temperature, module.bias, train=problem.train)
-        posterior = _fit_weights(module, data.without_copies(), targets) if module.sources else data.log_probs
+        if isinstance(module, PairWeighing):
+            posterior = module.fit(batch, targets.effective())
+        else:
+            data = KnownLabels(batch, module.temperature, module.bias, train=problem.train)
+            posterior = _fit_weights(module, data.without_copies(), targets) if on_nodes else data.log_probs
         if not self.rerank:
             module.room.fill_(ROOM)
             module.tie.fill_(fit_tie(posterior, batch.logits.argmax(1, keepdim=True), targets))

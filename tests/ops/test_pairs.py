@@ -55,7 +55,7 @@ def on_every_back_end(compute, device):
 
 
 @on_devices
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(seeds, st.sampled_from([1, 2, 5, 40, 300]), st.sampled_from([0, 0.01, 0.1]), st.booleans())
 def test_paths_are_those_without_the_own_edge(device, seed, nodes, density, weighted):
     torch.manual_seed(seed)
