@@ -14,8 +14,7 @@ from calkit.calibration.loading import load_calibrator
 from calkit.calibration.model_calls import Call, arguments_from, evaluated, scores_in
 from calkit.errors import InputError
 from calkit.graph import Graph
-from calkit.graph.convert import is_hetero_data, is_pyg_data
-from calkit.graph.types import require_type
+from calkit.graph.convert import is_hetero_data, is_pyg_data, labelled_nodes
 from calkit.registry import default_registry
 from calkit.task import Task
 
@@ -195,17 +194,12 @@ def _labelled(model: Any, data: Any, node_type: str | None) -> tuple[str | None,
     by_hand = "compute the logits yourself, and pass them to calkit.calibrator(...).fit with a calkit.Graph."
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}. Or else {by_hand}")
-    if is_hetero_data(data):
-        with_labels = list(data.collect("y", allow_empty=True))
-        node_type = with_labels[0] if node_type is None and len(with_labels) == 1 else node_type
-        require_type(node_type, data.node_types)
-    elif not is_pyg_data(data):
+    if not (is_pyg_data(data) or is_hetero_data(data)):
         raise InputError(
             f"data must be a PyG Data or HeteroData, not a {type(data).__name__}. Convert it, or {by_hand}"
         )
-    elif node_type is not None:
-        raise InputError("node_type is for a HeteroData, but data has no types.")
-    store, place = (data, "data") if node_type is None else (data[node_type], f"data[{node_type!r}]")
+    node_type, store = labelled_nodes(data, node_type)
+    place = "data" if node_type is None else f"data[{node_type!r}]"
     if getattr(store, "y", None) is None:
         raise InputError(f"data has no labels. Put them in {place}.y, with -1 where they are unknown.")
     return node_type, store

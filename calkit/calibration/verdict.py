@@ -106,7 +106,10 @@ def _inputs(model: Calibrator, held: HeldOut) -> dict[str, list[str]]:
         or (at_hand is None and graph and data.task.rows != "pair"),
     }
     used = [name for name in given if wanted[name] and given[name]]
-    used += ["known labels"] * ("known" in held.reads) + ["weights"] * (data.weights is not None)
+    if graph and data.graph is not None:
+        is_weighted = data.graph.merged().weights is not None and not model.released
+        used += ["edge weights"] * is_weighted + ["types"] * (data.graph.types is not None)
+    used += ["known labels"] * ("known" in held.reads) + ["sample weights"] * (data.weights is not None)
     return {"used": ["logits", *used], "lacked": [name for name in given if wanted[name] and not given[name]]}
 
 

@@ -16,15 +16,19 @@ from calkit.utils.pyg import require_pyg
 
 
 def context_of(graph: Graph) -> Context:
-    """A classifier's input has no logits yet."""
+    """A classifier's input has no logits yet. It has the nodes of all types."""
+    graph = graph.merged()
     return Context(graph, torch.empty(graph.num_nodes, 0, dtype=torch.float32, device=graph.device))
 
 
 class Network(Module):
     """`network(graph)` gives the [N, K] logits. A subclass adds `logits`."""
 
+    edge_weights = True  # the released code's networks ignore them
+
     def forward(self, graph: Graph) -> Tensor:
-        return self.logits(Batch(context_of(graph), once=True))
+        seen = graph if self.edge_weights else graph.without_weights()
+        return self.logits(Batch(context_of(seen), once=True))[: graph.num_nodes]
 
     def logits(self, batch: Batch) -> Tensor:
         """[batch.size, K]: those of `batch.rows`."""

@@ -54,7 +54,7 @@ def fit_classifier(
     require_room(classifier, graph, classes)
     loss = registry.loss("nll", multilabel=multilabel) if loss is None else loss
     with seeded(seed, graph.device):
-        context, n = context_of(graph), graph.num_nodes
+        context, n = context_of(graph.without_weights() if classifier.released else graph), graph.num_nodes
         train, validation = (rows.to(graph.device) for rows in checked_split(train, validation, n))
         targets, held_out = (
             task.read_labels(labels, rows, n, classes).to(graph.device) for rows in (train, validation)
@@ -82,13 +82,14 @@ def train_classifier(name: str, graph: Graph, labels: Any, classes: int, **optio
 def untrained(classifier: Classifier, context: Context, classes: int) -> Network:
     model = new_model(classifier, classifier.build(context.graph, classes))
     network = (model if isinstance(model, Network) else PyGNetwork(model, classes)).to(context.graph.device)
+    network.edge_weights = not classifier.released
     context.adapt(network)
     return network
 
 
 def require_room(classifier: Classifier, graph: Graph, outputs: int) -> None:
     job = f"Training a {classifier.name.upper()}"
-    require_memory(_bytes_needed(graph, outputs, classifier.widths), graph.device, job)
+    require_memory(_bytes_needed(graph.merged(), outputs, classifier.widths), graph.device, job)
 
 
 def _require_sound(graph: Graph, classes: int, task: Task) -> None:

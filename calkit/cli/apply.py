@@ -45,6 +45,8 @@ def apply(
     logits: files.Logits = None,
     probs: files.Probs = None,
     edges: files.Edges = None,
+    types: files.Types = None,
+    node_type: files.NodeType = None,
     features: files.Features = None,
     train: files.Train = None,
     known: files.Known = None,
@@ -71,6 +73,7 @@ def apply(
         "logits": logits,
         "probs": probs,
         "edges": edges,
+        "types": types,
         "features": features,
         "train": train,
         "known": known,
@@ -90,7 +93,12 @@ def apply(
         layout = calkit.io.Layout.from_metadata(calibrator.metadata)
         _require_suitable(calibrator, layout, edges, suspects)
     data = calkit.io.load_inputs(
-        **paths, directed=directed or layout.directed, multilabel=calibrator.multilabel, fitted=layout
+        **paths,
+        node_type=node_type,
+        plain_edges=not calibrator.fitted.edge_weights,
+        directed=directed or layout.directed,
+        multilabel=calibrator.multilabel,
+        fitted=layout,
     ).to(resolve_device(device))
     if out is not None:
         writers.check_ids_fit(out, data.nodes.ids)
@@ -142,7 +150,7 @@ def _shares(prior: str | None, class_names: list[str], multilabel: bool) -> str 
 
 
 def _require_suitable(
-    calibrator: "Calibrator", layout: "Layout", edges: str | None, suspects: int | None
+    calibrator: "Calibrator", layout: "Layout", edges: list[str] | None, suspects: int | None
 ) -> None:
     if edges is None and (
         calibrator.needs_graph or (layout.has_edges and "graph" in calibrator.fitted.reads)

@@ -19,6 +19,8 @@ def evaluate(
     labels: files.Labels,
     nodes: files.Scored = None,
     edges: files.Edges = None,
+    types: files.Types = None,
+    node_type: files.NodeType = None,
     weights: files.Weights = None,
     groups: files.Groups = None,
     decisions: files.Decisions = None,
@@ -42,11 +44,16 @@ def evaluate(
         "labels": labels,
         "test": nodes,
         "edges": edges,
+        "types": types,
     }
     paths |= {"weights": weights, "groups": groups, "decisions": decisions}
     files.protect(report, paths.values())
     data = calkit.io.load_inputs(
-        **paths, directed=directed, multilabel=multilabel, class_names=files.class_list(classes)
+        **paths,
+        node_type=node_type,
+        directed=directed,
+        multilabel=multilabel,
+        class_names=files.class_list(classes),
     )
     if nodes is None:
         with blaming(labels):

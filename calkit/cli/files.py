@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 NAMING_COLUMNS = (
     "To name columns, write FILE::COLUMN,COLUMN,KEY=VALUE, as in nodes.csv::mature,id=new_id or "
-    "nodes.csv::logit_*. The keys are id, skip, unknown (a label), value (of a split), header and sheet."
+    "nodes.csv::logit_*. The keys are id, skip, unknown (a label), value (of a split), header and sheet; "
+    "for edges also weight, source_type, target_type and relation."
 )
 
 
@@ -26,7 +27,15 @@ Logits = Annotated[str | None, _file("The classifier's logits: a row per node, a
 Probs = Annotated[str | None, _file("Probabilities, in place of --logits.")]
 Labels = Annotated[str, _file("The true classes, as numbers or names; -1, -100 or empty where unknown.")]
 Known = Annotated[str | None, _file("The labels that are known, for calibrators that read them.")]
-Edges = Annotated[str | None, _file("An edge list, an edge_index or an adjacency matrix.")]
+Edges = Annotated[
+    list[str] | None,
+    _file("An edge list, an edge_index or an adjacency matrix. Repeat it for each relation."),
+]
+Types = Annotated[str | None, _file("Each node's type, if the edges do not say it.")]
+NodeType = Annotated[
+    str | None,
+    typer.Option(metavar="TYPE", help="In a typed graph, the nodes that scores and labels are for."),
+]
 Features = Annotated[str | None, _file("A row of numbers per node.")]
 Calibration = Annotated[str, _file("The nodes to fit on, held out from training: ids or a mask.")]
 Train = Annotated[str | None, _file("The nodes that the classifier was trained on: ids or a mask.")]
@@ -53,12 +62,11 @@ def class_list(classes: str | None) -> list[str] | None:
     return None if classes is None else [name.strip() for name in classes.split(",")]
 
 
-def protect(out: Path | None, inputs: Iterable[str | Path | None]) -> None:
-    from calkit.io import FileSpec
+def protect(out: Path | None, inputs: Iterable[Any]) -> None:
+    from calkit.io.spec import FileSpec, each_file
 
-    protect_inputs(
-        filter(None, [out]), [path for file in inputs if file for path in FileSpec.parse(file).files()]
-    )
+    specs = [FileSpec.parse(file) for files in inputs for file in each_file(files)]
+    protect_inputs(filter(None, [out]), [path for spec in specs for path in spec.files()])
 
 
 def tell(data: "Inputs", quiet: bool, *more: str) -> None:

@@ -42,6 +42,8 @@ def fit(
     calibration: files.Calibration,
     train: files.Train = None,
     edges: files.Edges = None,
+    types: files.Types = None,
+    node_type: files.NodeType = None,
     features: files.Features = None,
     weights: files.Weights = None,
     groups: files.Groups = None,
@@ -75,6 +77,7 @@ def fit(
         "calibration": calibration,
         "train": train,
         "edges": edges,
+        "types": types,
         "features": features,
         "weights": weights,
         "groups": groups,
@@ -93,7 +96,12 @@ def fit(
     if model.needs_graph and edges is None:
         raise InputError(f"{model.name} needs the graph. Pass --edges, or choose a calibrator such as -c ts.")
     data = calkit.io.load_inputs(
-        **paths, directed=directed, multilabel=multilabel, class_names=files.class_list(classes)
+        **paths,
+        node_type=node_type,
+        plain_edges=model.released,
+        directed=directed,
+        multilabel=multilabel,
+        class_names=files.class_list(classes),
     ).to(resolve_device(device))
     examples = _examples(data, Task.of(multilabel))
     with calkit.use_backend(backend.value):

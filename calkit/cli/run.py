@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from calkit.cli.files import Quiet
+from calkit.cli.files import NodeType, Quiet, Types
 from calkit.cli.options import Backend, Plugins
 
-FILES = ("edges", "features", "labels", "logits", "probs", "train", "calibration", "test", "groups")
+FILES = ("edges", "types", "features", "labels", "logits", "probs", "train", "calibration", "test", "groups")
 Names = list[str] | None
 Text = str | None
 
@@ -64,7 +64,11 @@ def run(
     split: Annotated[
         Text, _option("--split", "NAME", "random (default), or published: the dataset's own.")
     ] = None,
-    edges: Annotated[Text, _option("--edges", "FILE", "Your own graph.")] = None,
+    edges: Annotated[
+        Names, _option("--edges", "FILE", "Your own graph. Repeat it for each relation.")
+    ] = None,
+    types: Types = None,
+    node_type: NodeType = None,
     features: Annotated[Text, _option("--features", "FILE", "Your nodes' features.")] = None,
     labels: Annotated[Text, _option("--labels", "FILE", "Your nodes' labels.")] = None,
     logits: Annotated[

@@ -9,7 +9,7 @@ from torch import Tensor
 from calkit.data.splits import Split, random_split
 from calkit.errors import InputError
 from calkit.graph import Graph
-from calkit.graph.convert import is_pyg_data
+from calkit.graph.convert import is_hetero_data, is_pyg_data, labelled_nodes
 from calkit.task import Task
 from calkit.utils import checks
 
@@ -35,10 +35,13 @@ class Dataset:
     other_resolution: ClassVar[None] = None
 
     @classmethod
-    def from_pyg(cls, data: Any, *, name: str = "graph", directed: bool = False) -> "Dataset":
-        """From a PyG `Data` with the nodes' labels in `y`, or a PyG dataset that has just one."""
-        data = data if is_pyg_data(data) or len(data) != 1 else data[0]
-        if not is_pyg_data(data) or getattr(data, "y", None) is None:
+    def from_pyg(
+        cls, data: Any, *, name: str = "graph", directed: bool = False, node_type: str | None = None
+    ) -> "Dataset":
+        """From a PyG `Data` or `HeteroData` with the nodes' labels in `y`, or a dataset that has just one."""
+        whole = data if is_pyg_data(data) or is_hetero_data(data) or len(data) != 1 else data[0]
+        node_type, data = labelled_nodes(whole, node_type)
+        if not (is_pyg_data(whole) or is_hetero_data(whole)) or getattr(data, "y", None) is None:
             raise InputError(
                 f"{name} must be one graph with the nodes' labels in y. For a set of graphs, "
                 "use calkit.collections.GraphSet.from_pyg."
@@ -47,7 +50,7 @@ class Dataset:
         classes = labels.shape[1] if labels.ndim == 2 else int(labels.max()) + 1
         # PyG has a column for each split.
         masks = {part: data[f"{part}_mask"].t() for part in _PARTS if f"{part}_mask" in data}
-        graph = Graph.from_pyg(data, undirected=not directed)
+        graph = Graph.from_pyg(whole, node_type=node_type, undirected=not directed)
         return cls(name, graph, labels, classes, masks=masks if len(masks) == len(_PARTS) else {}).checked()
 
     def checked(self) -> "Dataset":

@@ -21,7 +21,8 @@ MAX_RUNS, MAX_SPECS, MAX_MEMBERS = 10_000, 10_000, 1_000
 class Files(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Paths of the user's own data, in any format that `calkit fit` reads. Several scores are compared."""
 
-    edges: str | None = None
+    edges: str | list[str] | None = None
+    types: str | None = None
     features: str | None = None
     labels: str | None = None
     logits: str | list[str] | None = None
@@ -48,6 +49,7 @@ class Config(msgspec.Struct, kw_only=True):
     classes: list[str] = []
     multilabel: bool = False
     directed: bool = False
+    node_type: str | None = None
     split: Literal["random", "published"] = "random"
     classifiers: list[str] = []
     epochs: Annotated[int, msgspec.Meta(ge=1)] | None = None

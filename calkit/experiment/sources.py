@@ -13,6 +13,7 @@ from calkit.data.splits import complete_split, published_split
 from calkit.errors import CalibrationWarning, InputError
 from calkit.experiment.config import DEFAULT_DATASET, SCORES, Config
 from calkit.io import FileSpec, Inputs, load_inputs
+from calkit.io.spec import each_file
 from calkit.registry import Registry
 from calkit.task import Task
 
@@ -52,8 +53,10 @@ class Source:
 def load_sources(config: Config, registry: Registry) -> list[Source]:
     if config.files.given():
         return [_own_source(config, registry)]
-    if config.classes or config.multilabel:
-        raise InputError("--classes and --multilabel describe your own files: pass --labels too.")
+    if config.classes or config.multilabel or config.node_type:
+        raise InputError(
+            "--classes, --multilabel and --node-type describe your own files: pass --labels too."
+        )
     typed = list(dict.fromkeys(config.datasets or [DEFAULT_DATASET]))
     # All are resolved first, so that a misspelt name is reported before anything is downloaded.
     resolved = [resolve(registry, name) for name in typed]
@@ -68,7 +71,8 @@ def load_sources(config: Config, registry: Registry) -> list[Source]:
 def _own_source(config: Config, registry: Registry) -> Source:
     _require_enough_files(config)
     scores: list[tuple[str, Any]] = [(role, file) for role, file in config.files.each() if role in SCORES]
-    others: dict[str, Any] = {role: file for role, file in config.files.each() if role not in SCORES}
+    others: dict[str, Any] = {role: file for role, file in config.files.given().items() if role not in SCORES}
+    others |= {"node_type": config.node_type, "plain_edges": config.protocol == "paper"}
     options: dict[str, Any] = {"directed": config.directed, "multilabel": config.multilabel}
     inputs = load_inputs(**dict(scores[:1]), **others, **options, class_names=config.classes)
     parts = {part: nodes for part in Split._fields if (nodes := getattr(inputs, part)) is not None}
@@ -85,7 +89,7 @@ def _own_source(config: Config, registry: Registry) -> Source:
     if inputs.labels is None:
         data = _dataset_of(inputs, config, registry)
     else:
-        name = FileSpec.parse(others.get("edges") or others["labels"]).path.stem
+        name = FileSpec.parse(each_file(others.get("edges") or others["labels"])[0]).path.stem
         data = Dataset(name, inputs.graph, inputs.labels, inputs.classes)  # type: ignore[arg-type]
     tables = [inputs, *(_scores_like(inputs, role, file, options) for role, file in scores[1:])]
     logits = {

@@ -33,6 +33,22 @@ def is_hetero_data(value: Any) -> bool:
     return hasattr(type(value), "to_homogeneous")
 
 
+def labelled_nodes(data: Any, node_type: str | None) -> tuple[str | None, Any]:
+    """The scored type, by default the one with `y`, and the part of `data` that has its labels and masks."""
+    if not is_hetero_data(data):
+        require_no_type(node_type)
+        return None, data
+    with_labels = list(data.collect("y", allow_empty=True))
+    node_type = with_labels[0] if node_type is None and len(with_labels) == 1 else node_type
+    require_type(node_type, data.node_types)
+    return node_type, data[node_type]
+
+
+def require_no_type(node_type: str | None) -> None:
+    if node_type is not None:
+        raise InputError(f"node_type={node_type!r} is for a HeteroData, but this graph has no types.")
+
+
 def from_hetero_data(data: Any, weights: Any) -> TypedArrays:
     stores = dict(data.edge_items())
     choices = _by_relation(weights, {key: store.keys() for key, store in stores.items()})

@@ -131,7 +131,7 @@ class Graph(Caching):
         """
         if convert.is_hetero_data(data):
             return cls._typed(convert.from_hetero_data(data, weights), node_type, options)
-        _require_no_type(node_type)
+        convert.require_no_type(node_type)
         return cls(**convert.from_pyg(data, weights), **options)
 
     @classmethod
@@ -339,11 +339,6 @@ def _extended(adjacency: Csr, values: Tensor) -> Tensor:
     edges = adjacency.cached(lambda whole: whole.select(nodes[count:], nodes[:count]), key=(_extended, count))
     totals = row_sums(edges)[:, None]
     return torch.cat([values, torch.where(totals > 0, edges @ values / totals, values.mean(0))])
-
-
-def _require_no_type(node_type: str | None) -> None:
-    if node_type is not None:
-        raise InputError(f"node_type={node_type!r} is for a HeteroData, but this graph has no types.")
 
 
 def _divisor(degree: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from calkit.ops.csr import Csr
 from calkit.utils.caching import Caching
 from calkit.utils.checks import MAX_NODES, require_within
 
+MAX_RELATIONS = 1000
 Relation = tuple[str, str, str]  # the source's type, a name, and the target's type
 
 
@@ -45,13 +46,13 @@ class Types(Caching):
 
     @cached_property
     def paths(self) -> tuple[Relation, ...]:
-        """The relations of the scored nodes, without those that only reverse another."""
+        """The relations of the scored nodes, largest first, without those that only reverse another."""
         kept: list[Relation] = []
         for key in sorted(self.relations, key=lambda key: (key[1].startswith("rev_"), key)):
             reverses = (other for other in kept if (other[0], other[2]) == (key[2], key[0]))
             if self.scored in key[::2] and not any(self._is_reverse(key, other) for other in reverses):
                 kept.append(key)
-        return tuple(kept)
+        return tuple(sorted(kept, key=lambda key: -self.relations[key].nnz))
 
     def _is_reverse(self, first: Relation, second: Relation) -> bool:
         one, other = self.relations[first], self.relations[second].T
@@ -114,6 +115,7 @@ def typed(
 def _require_relations(edges: Any, scored: str, weights: Mapping[Relation, Any]) -> None:
     if not isinstance(edges, Mapping) or not edges:
         raise InputError("A typed graph needs a dict from (source type, name, target type) to edges.")
+    require_within(len(edges), MAX_RELATIONS, "relations")
     for key in edges:
         if not (isinstance(key, tuple) and len(key) == 3 and all(isinstance(part, str) for part in key)):
             raise InputError(f"A relation is (source type, name, target type), all text, but one is {key!r}.")

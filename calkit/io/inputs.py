@@ -24,6 +24,9 @@ class Layout(msgspec.Struct):
     feature_columns: list[str] | None = None
     has_edges: bool = False
     directed: bool = False
+    node_type: str | None = None  # None unless the graph had types
+    relations: list[tuple[str, str, str]] = []
+    edge_weights: list[str] = []  # what the edge files' weight= named
 
     def as_metadata(self) -> dict[str, Any]:
         return msgspec.to_builtins(self)

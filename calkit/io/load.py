@@ -12,18 +12,20 @@ from calkit.errors import InputError, listing
 from calkit.graph import Graph
 from calkit.io import names
 from calkit.io.formats import read_file
-from calkit.io.formats.cells import distinct, to_arrow
+from calkit.io.formats.cells import to_arrow
 from calkit.io.formats.table import Array, Table
+from calkit.io.graphs import GraphReader
 from calkit.io.inputs import Inputs, Layout
 from calkit.io.join import Nodes
 from calkit.io.roles.columns import Rows, as_table, rows_of, value_column
 from calkit.io.roles.decisions import Decisions, as_decisions
-from calkit.io.roles.edges import as_edges
+from calkit.io.roles.edges import EdgeList, as_edges
 from calkit.io.roles.labels import UNKNOWN, Labels, as_flags
 from calkit.io.roles.matrices import as_fitted, as_matrix, in_order
 from calkit.io.roles.node_sets import as_node_set
+from calkit.io.roles.relations import TypeTable, as_type_table, is_typed, rows_of_type
 from calkit.io.roles.samples import as_groups, as_weights
-from calkit.io.spec import FileSpec
+from calkit.io.spec import FileSpec, each_file
 from calkit.task import Task
 from calkit.utils import checks
 from calkit.utils.files import File, blaming
@@ -36,7 +38,8 @@ def load_inputs(
     features: File | None = None,
     labels: File | None = None,
     known: File | None = None,
-    edges: File | None = None,
+    edges: File | Sequence[File] | None = None,
+    types: File | None = None,
     calibration: File | None = None,
     train: File | None = None,
     test: File | None = None,
@@ -45,6 +48,8 @@ def load_inputs(
     weights: File | None = None,
     groups: File | None = None,
     directed: bool = False,
+    node_type: str | None = None,
+    plain_edges: bool = False,
     multilabel: bool = False,
     class_names: Sequence[str] | None = None,
     fitted: Layout | None = None,
@@ -52,20 +57,26 @@ def load_inputs(
     """Read and join the given files, each a path or `FILE::COLUMN,KEY=VALUE`.
 
     `class_names` names the columns of scores. `fitted` is an earlier job's `Inputs.layout`, to which the
-    columns are matched.
+    columns are matched. Several `edges` are a file for each relation, and `node_type` is the type that the
+    other files cover. With `plain_edges`, weights are not read, nor types unless there is a `node_type`.
     """
-    specs = {role: FileSpec.parse(file) for role, file in locals().items() if role in _STEPS and file}
+    given = {role: file for role, file in locals().items() if role in _STEPS and file}
+    edge_files = [FileSpec.parse(file) for file in each_file(given.pop("edges", None))]
+    specs = {role: FileSpec.parse(file) for role, file in given.items()}
     if {"logits", "probs"} <= specs.keys():
         raise InputError("Pass only one of --logits and --probs.")
     fitted = fitted or Layout()
     classes = list(fitted.class_names or class_names or ())
     if len(set(classes)) < len(classes) or "" in classes:
         raise InputError("--classes must list each class once, with commas between them.")
-    job = _Job(
-        specs, Task.of(multilabel), fitted, Inputs(class_names=classes, layout=Layout(directed=directed))
-    )
+    if (node_type or types) and not edge_files:
+        raise InputError("--node-type and --types describe the edges. Pass --edges too.")
+    layout = Layout(directed=directed, node_type=node_type or fitted.node_type)
+    job = _Job(specs, Task.of(multilabel), fitted, Inputs(class_names=classes, layout=layout), plain_edges)
     for role, step in _STEPS.items():
-        if role in specs:
+        if role == "edges":
+            job.edges(edge_files)
+        elif role in specs:
             with blaming(specs[role].path, (pa.ArrowException,)):
                 job.result.summary.append(f"Read {role} from {specs[role].path}: {step(job, role)}.")
     return job.finish()
@@ -79,19 +90,24 @@ class _Job:
     task: Task
     fitted: Layout
     result: Inputs
+    plain_edges: bool
     width: int = 0  # how many classes the scores have
     header: Sequence[str] = ()  # of the scores
     attributes: Any = None
+    type_table: TypeTable | None = None
 
-    def read(self, role: str) -> Table | Array:
-        file, ids = self.specs[role], self.result.nodes.given_ids
+    def read(self, role: str, file: FileSpec | None = None) -> Table | Array:
+        file, ids = file or self.specs[role], self.result.nodes.given_ids
+        if role != "edges" and (file.weight or file.source_type or file.target_type or file.relation):
+            raise InputError("weight=, source_type=, target_type= and relation= are for edges.")
         if (file.value and role not in names.SPLITS) or (file.unknown and role not in _MAY_BE_UNKNOWN):
             raise InputError("value= is for sets of nodes, and unknown= for labels and groups.")
         file.id = file.id or next((s.id for s in self.specs.values() if s.id and s.path == file.path), None)
         words = [] if ids is None or not pa.types.is_string(ids.type) else [ids]
         if role in ("labels", "known") and not self.task.multilabel:
             words += [to_arrow(classes)] if (classes := self.result.class_names or self.header) else []
-        return read_file(file, role, pa.chunked_array(words) if words else None)
+        content = read_file(file, role, pa.chunked_array(words) if words else None)
+        return content if role in ("edges", "types") else rows_of_type(content, self.result.layout.node_type)
 
     def taken(self, role: str) -> list[str]:
         """The columns that other options name in the same file; for features, the labels' in any file."""
@@ -166,20 +182,38 @@ class _Job:
             labels.require_clear_minus_one(result.class_names)
         return replace(rows, values=labels.numbered(result.class_names))
 
-    def edges(self, role: str) -> str:
-        result, (ends, summary) = self.result, as_edges(self.read(role))
-        checks.require_within(len(ends[0]), checks.MAX_EDGES, "edges")
-        if self.width or self.attributes is not None:
-            edge_index = np.stack([result.nodes.find(end) for end in ends], dtype=np.int32)
-        else:
-            ids, places = distinct(*ends)
-            result.grow(result.nodes.with_ends(str(self.specs[role].path), ids))
-            edge_index = result.nodes.find(ids).astype(np.int32)[places].reshape(2, -1)
-        result.layout.has_edges = True
-        result.graph = Graph(
-            edge_index, len(result.nodes), self.attributes, undirected=not result.layout.directed
-        )
+    def types(self, role: str) -> str:
+        self.type_table, summary = as_type_table(as_table(self.read(role)))
         return summary
+
+    def edges(self, files: list[FileSpec]) -> None:
+        if not files:
+            return
+        result, layout = self.result, self.result.layout
+        layout.has_edges, layout.edge_weights = True, [file.weight for file in files if file.weight]
+        lists = [self._edge_list(file, len(files)) for file in files]
+        reader = GraphReader(result, self.attributes, adds_nodes=not self.width and self.attributes is None)
+        with blaming(files[0].path):
+            typed = layout.node_type or self.type_table or (not self.plain_edges and is_typed(lists[0]))
+        if typed or len(lists) > 1:
+            result.graph = reader.typed(lists, self.type_table, self.fitted)
+        else:
+            result.graph = reader.plain(lists[0])
+        result.summary += [f"Read edges from {edges.file.path}: {edges}." for edges in lists]
+
+    def _edge_list(self, file: FileSpec, count: int) -> EdgeList:
+        """What weight= named in the fit serves again, if the file has it."""
+        earlier = self.fitted.edge_weights
+        file.weight = file.weight or ("none" if earlier == ["none"] * count else None)
+        with blaming(file.path, (pa.ArrowException,)):
+            content = self.read("edges", file)
+            if isinstance(content, Table):
+                file.weight = file.weight or next((name for name in earlier if name in content.by_name), None)
+            edges = as_edges(
+                content, file, not self.plain_edges, typed=self.result.layout.node_type is not None
+            )
+            checks.require_within(len(edges), checks.MAX_EDGES, "edges")
+        return edges
 
     def node_set(self, role: str) -> str:
         rows = as_node_set(self.read(role), role)
@@ -223,7 +257,7 @@ class _Job:
 
 _MAY_BE_UNKNOWN = ("labels", "known", "groups")
 # In this order, so that the nodes are the rows of the scores, else of the features, else all that are named.
-_STEPS = {"logits": _Job.scores, "probs": _Job.scores, "features": _Job.features}
-_STEPS |= {"labels": _Job.labels, "known": _Job.labels, "edges": _Job.edges}
+_STEPS: dict[str, Any] = {"logits": _Job.scores, "probs": _Job.scores, "features": _Job.features}
+_STEPS |= {"labels": _Job.labels, "known": _Job.labels, "types": _Job.types, "edges": _Job.edges}
 _STEPS |= dict.fromkeys(names.SPLITS, _Job.node_set) | {"weights": _Job.weights, "groups": _Job.groups}
 _STEPS |= {"decisions": _Job.decisions}

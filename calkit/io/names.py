@@ -11,6 +11,10 @@ WEAK_ID = "item|key|name"  # these often stand beside the real ids
 LABEL = "labels?|ytrue|truelabel|y|class|targets?|category"
 SOURCE = "(source|src)(id)?|startid|from(nodeid)?|node1|id1"
 TARGET = "(target|dst)(id)?|endid|to(nodeid)?|node2|id2|dest|destination"
+EDGE_WEIGHT = "(edge)?weights?"
+SOURCE_TYPE, TARGET_TYPE = "(source|src|from|start|head)n?type", "(target|dst|dest|to|end|tail)n?type"
+RELATION = "relation(ship)?(type)?|rel(type)?|e(dge)?type"
+NODE_TYPE = "(n|node)?type"
 SPLIT = "split|set|subset|partition"
 PREDICTION = "(classifier)?prediction|predicted|y?pred"
 IN_SET, ANSWERED, FLAGGED = "in_set", "answered", "flagged"  # how `apply` names a rule's decisions
@@ -36,10 +40,12 @@ USUAL = SETS | {
     "labels": ["labels?", LABEL],
     "known": ["known", "labels?", LABEL],
     "weights": ["(sample)?weights?"],
+    "types": [NODE_TYPE, "kind"],
     "groups": ["groups?"],
     "decisions": [DECISION],
 }
 _HEADER = f"{WEAK_ID}|{LABEL}|{SOURCE}|{TARGET}|{SPLIT}|known|weights?|groups?|index|logits?|mask|smiles"
+_HEADER += f"|{EDGE_WEIGHT}|{SOURCE_TYPE}|{TARGET_TYPE}|{RELATION}"
 _NEO4J_TYPE = r".*:(ID|START_ID|END_ID|LABEL)(\(.*\))?$|:(int|long|float|double|boolean|string)$"
 _DECORATION = (
     r"(?i)^(logits?|probs?|proba|probability|score|class|col|column|output|[pzxv])([ _.:-]|(?=\d+$))"

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +24,10 @@ class FileSpec(msgspec.Struct, forbid_unknown_fields=True):
     header: Literal["yes", "no"] | None = None
     sheet: str | None = None
     name: str | None = None
+    weight: str | None = None
+    source_type: str | None = None
+    target_type: str | None = None
+    relation: str | None = None
 
     @staticmethod
     def parse(file: File) -> "FileSpec":
@@ -48,3 +53,8 @@ class FileSpec(msgspec.Struct, forbid_unknown_fields=True):
         """The file itself, or the Parquet shards below a folder, with part-2 before part-10."""
         found = self.path.rglob("[!._]*.parquet") if self.path.is_dir() else [self.path]
         return sorted(found, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)))
+
+
+def each_file(files: File | Sequence[File] | None) -> list[File]:
+    """For an option that may be repeated."""
+    return [] if not files else [files] if isinstance(files, str | os.PathLike) else list(files)

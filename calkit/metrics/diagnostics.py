@@ -90,7 +90,7 @@ def _drawn_part(graph: "Graph") -> tuple[np.ndarray, list[list[int]]]:
     """A tiny graph whole, or else the surroundings of a typical node; and the edges among those nodes."""
     from scipy.sparse import csgraph, tril
 
-    adjacency = graph.adjacency.to_scipy()
+    adjacency = graph.without_weights().adjacency.to_scipy()
     adjacency = (adjacency + adjacency.T).tocsr()
     nodes = np.arange(graph.num_nodes)
     if len(nodes) > DRAWN_NODES or tril(adjacency, -1).nnz > DRAWN_EDGES:

@@ -20,8 +20,7 @@ class GAT(Layers):
         self.bias = Parameter(torch.zeros(classes))
 
     def logits(self, batch: Batch) -> Tensor:
-        edges = batch.graph.without_weights().adjacency
-        states = self.attention(batch.select(edges), self.first(batch, self.rate), batch.rows)
+        states = self.attention(batch.select(batch.graph.adjacency), self.first(batch, self.rate), batch.rows)
         return linear(states, self.weights[0], self.bias)
 
 

@@ -15,6 +15,7 @@ from calkit_plugins.sources.known_labels import KnownLabels, between, damped
 from calkit_plugins.sources.neighbours import log_share
 
 Relation = tuple[str, str, str]
+_MOST_RELATIONS = 16  # few labels cannot fit more; the smaller ones count through the merged graph
 
 
 @dataclass(frozen=True)
@@ -67,4 +68,4 @@ def along(relation: Relation, data: KnownLabels) -> Iterator[Tensor]:
 
 
 def by_relation(relations: tuple[Relation, ...]) -> list[Source]:
-    return [Source(partial(along, relation), 3) for relation in relations]
+    return [Source(partial(along, relation), 3) for relation in relations[:_MOST_RELATIONS]]

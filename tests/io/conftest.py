@@ -10,7 +10,7 @@ def load(tmp_path):
     def run(suffix=".csv", **arguments):
         for role, content in arguments.items():
             content, *settings = content if isinstance(content, tuple) else (content,)
-            if isinstance(content, str | bytes):
+            if isinstance(content, str | bytes) and role != "node_type":
                 arguments[role] = tmp_path / f"{role}{suffix}"
                 arguments[role].write_bytes(content.encode() if isinstance(content, str) else content)
                 arguments[role] = "::".join([str(arguments[role]), *settings])

@@ -33,6 +33,7 @@ def read_array(file: FileSpec, suffix: str, role: str) -> Array:
             array.ids = None if key == "none" else Column(key, to_arrow(_get(archive, key).ravel())).keys
         for key in names.best_called(keys, ["classnames|classes"]) if role in ("logits", "probs") else ():
             array.columns = _get(archive, key).astype(str).ravel().tolist()
+        array.weights = _edge_weights(archive, array, file) if role == "edges" else None
         return array
     except (InputError, FileNotFoundError, PermissionError):
         raise
@@ -42,6 +43,16 @@ def read_array(file: FileSpec, suffix: str, role: str) -> Array:
                 f"it is damaged or holds Python objects, which are never unpickled. {_EXPORT}"
             ) from error
         raise InputError(f"it is damaged, or is no {suffix} file: {error}") from error
+
+
+def _edge_weights(archive: Archive, edges: Array, file: FileSpec) -> np.ndarray | None:
+    """An array that is only called `weights`, and does not have the edges' length, is for the nodes."""
+    if file.weight is not None:
+        return None if file.weight == "none" else _get(archive, file.weight)
+    for key in names.best_called(list(archive), ["edgeweights?", "weights?"]):
+        if names.is_called(key, "edge.*") or 2 * _get(archive, key).size == edges.values.size:
+            return _get(archive, key)
+    return None
 
 
 def _read_numpy(path: Path) -> Archive:

@@ -52,7 +52,7 @@ def _is_header(
     """None if it cannot be told."""
     words = [cell for cell in row if is_word(cell)]
     numbers = [cell for cell in row if not is_word(cell) and cell.casefold() not in MISSING]
-    if file.header or {*file.use, *file.skip, file.id}.intersection(words):
+    if file.header or {*file.use, *file.skip, file.id, file.weight}.intersection(words):
         return file.header != "no"
     if numbers and _counts_columns(row, len(numbers), below):
         return True

@@ -173,6 +173,7 @@ class Array:
     ids: Cells | None = None
     columns: list[str] | None = None
     title: str = "an array"
+    weights: np.ndarray | None = None  # beside a list of edges
 
     def __str__(self) -> str:
         return f"{self.title} of shape {list(self.values.shape)}{'' if self.ids is None else ', with ids'}"

@@ -15,12 +15,13 @@ from calkit.errors import InputError, listing
 from calkit.io import names
 from calkit.io.formats.cells import Cells, is_word, to_arrow, to_numpy, unzip
 from calkit.io.formats.header import SAMPLE_ROWS, is_empty, split_header
-from calkit.io.formats.table import Table
+from calkit.io.formats.table import Column, Table
 from calkit.io.spec import FileSpec
 
 # DuckDB's own comments would cut the label C# short. Here the mark stands alone, because #tag may be an id.
 _COMMENT = re.compile(rb"\n(?:[#%]+(?: .*)?|[ \t]+)(?=\n)")
 _NETWORKX_ATTRIBUTES = re.compile(rb"[ \t,;]\{.*\}(?=\n)")
+_NETWORKX_WEIGHT = re.compile(rb"'weight': (?:np\.\w+\()?([^,)}]*)")
 # Cells stay text, so that the id 007 keeps its zeros.
 _OPTIONS = """header=false, all_varchar=true, quote='"', escape='"', comment='', hive_partitioning=false"""
 # DuckDB's own sample is 2,048 lines at least, however long they are.
@@ -28,7 +29,8 @@ _SAMPLE_BYTES = 1 << 19
 
 
 def read_text(file: FileSpec, known: Cells | None) -> Table:
-    columns, delimiter, titles = _read_cells(_without_comments(read_utf8(file.path)))
+    text, weights = _without_attributes(_without_comments(read_utf8(file.path)))
+    columns, delimiter, titles = _read_cells(text)
     if len(columns) == 1 and (split := _split_lines(columns[0], delimiter)):
         columns, delimiter, titles = split[0], " ", titles + split[1]
     for sample in (cells[:SAMPLE_ROWS].to_pylist() for cells in columns[:2] if delimiter == ","):
@@ -41,6 +43,10 @@ def read_text(file: FileSpec, known: Cells | None) -> Table:
         if words and (len(words) < 2 or not all(map(is_word, words[:2])) or delimiter in "".join(words)):
             first_row = delimiter.join(cells[0].as_py() for cells in columns)
             raise _ragged(titles[-1] if len(titles) < len(table) else first_row)
+    if weights:
+        if len(weights) != len(table):
+            raise InputError("only some of its lines end in NetworkX's {...} of attributes.")
+        table.columns.append(Column("weight", to_arrow(weights), len(table.columns)))
     return table
 
 
@@ -83,7 +89,16 @@ def _without_comments(text: bytes) -> bytes:
     text = text if text.endswith(b"\n") else text + b"\n"
     if any(mark in text for mark in b"#% \t"):
         text = _COMMENT.sub(b"", b"\n" + text)[1:] if text[0] in b"#% \t" else _COMMENT.sub(b"", text)
-    return _NETWORKX_ATTRIBUTES.sub(b"", text) if text.endswith(b"}\n") else text
+    return text
+
+
+def _without_attributes(text: bytes) -> tuple[bytes, list[str]]:
+    """NetworkX ends each edge with a dict. If any has a weight, each edge's comes second; by default 1."""
+    if not text.endswith(b"}\n"):
+        return text, []
+    dicts = _NETWORKX_ATTRIBUTES.findall(text) if _NETWORKX_WEIGHT.search(text) else []
+    weights = [found[1].decode() if (found := _NETWORKX_WEIGHT.search(each)) else "1" for each in dicts]
+    return _NETWORKX_ATTRIBUTES.sub(b"", text), weights
 
 
 def _read_cells(text: bytes) -> tuple[list[Cells], str, list[str]]:
