@@ -33,6 +33,7 @@ from .nn.context import Context as Context
 from .nn.context import Shapes as Shapes
 from .nn.mixture import LastHop as LastHop
 from .nn.mixture import Mixture as Mixture
+from .nn.new_nodes import NewNodes as NewNodes
 from .nn.training import Schedule as Schedule
 from .nn.training import descend as descend
 from .ops.backend import backend_name as backend_name
@@ -52,3 +53,4 @@ from .registry.options import Rate as Rate
 from .registry.options import Width as Width
 from .registry.registry import register as register
 from .rules.rule import Rule as Rule
+from .utils.progress import progress as progress

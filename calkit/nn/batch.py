@@ -49,6 +49,7 @@ class Batch(Caching):
         self.penalties: list[Tensor] = []  # added to the loss of this pass
         self.details: dict[str, Tensor] = {}  # [rows, ...] tensors for `Prediction.details`
         self.tracked: dict[str, Tensor] = {}  # small tensors for `Calibrator.history`
+        self.kept: dict[str, Tensor] | None = None  # in the pass of `prepare`, what new nodes will read
         self._neighbourhood, self._stores_shared = Neighbourhood(context, [rows]), False
 
     @classmethod
@@ -81,6 +82,11 @@ class Batch(Caching):
             if self.rows is None
             else self._neighbourhood.cached(lambda area: Batch(area.context), key=Batch)
         )
+
+    def keep(self, **tensors: Tensor) -> None:
+        """Leaves tensors for `NewNodes.kept`, if this is the pass of `prepare`."""
+        if self.kept is not None:
+            self.kept.update(tensors)
 
     def take(self, values: Tensor) -> Tensor:
         """The rows' part of a tensor that has a row for each node. One cut already is returned."""

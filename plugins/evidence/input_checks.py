@@ -1,14 +1,14 @@
 """Tests known labels, edges and features against the classifier's predictions, and what the fit saw."""
 
 import math
-import warnings
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from calkit import CalibrationWarning, InputError
+from calkit import InputError
+from calkit_plugins.sources.blocks import Rowwise
 from calkit_plugins.sources.known_labels import KnownLabels, fixed_draws
 
 _ENOUGH_ENTRIES, _ENOUGH_ROWS = 1 << 17, 2000  # rows times classes, for a test
@@ -27,21 +27,20 @@ class Agreement:
     """How each column correlates with the classifier's probabilities, and with the known labels."""
 
     def __init__(self, data: KnownLabels) -> None:
-        known, classes = data.batch.take(data.known), data.log_probs.shape[1]
+        known, classes = data.batch.take(data.known), data.classes
         rows = torch.arange(len(known), device=known.device)
         self.rows = _some(rows, classes), _some(rows[known >= 0], classes)
-        targets = data.log_probs[self.rows[0]].exp(), one_hot(known[self.rows[1]], classes).float()
+        targets = data.at_rows(data.probs)[self.rows[0]], one_hot(known[self.rows[1]], classes).float()
         self.targets = [_direction(target) for target in targets]
-        self.found: list[Tensor] = []
+        self.found: dict[int, Tensor] = {}
 
-    def record(self, column: Tensor) -> Tensor:
+    def record(self, place: int, column: Tensor | Rowwise) -> None:
         pairs = zip(self.rows, self.targets, strict=True)
-        self.found.append(torch.stack([(_direction(column[rows]) * target).sum() for rows, target in pairs]))
-        return column
+        self.found[place] = torch.stack([(_direction(column[rows]) * target).sum() for rows, target in pairs])
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         """[sources' columns, 2]: the correlations, less and plus two standard errors."""
-        found = torch.stack(self.found[1:])
+        found = torch.stack([self.found[place] for place in range(1, len(self.found))])
         margin = 2 * (1 - found**2) / found.new_tensor([len(rows) for rows in self.rows]).sqrt()
         # A flat column, as diffusion gives on a dense graph, says nothing and so cannot disagree.
         return (found - margin).nan_to_num(0, neginf=0), (found + margin).nan_to_num(1, posinf=1)
@@ -62,7 +61,7 @@ def _direction(table: Tensor) -> Tensor:
 
 
 class InputChecks(torch.nn.Module):
-    """What the fit saw. Where that is all 0, nothing is compared with it."""
+    """What the fit saw. Where that is all 0, nothing is compared with it. Warnings are added to `doubts`."""
 
     counts: Tensor  # [K]: known labels
     chance: Tensor  # [K]: a class's mean probability at any node
@@ -80,12 +79,13 @@ class InputChecks(torch.nn.Module):
 
     def remember(self, data: KnownLabels, agreement: Agreement) -> None:
         self.counts.copy_(data.counts)
-        self.chance.copy_(data.probs.mean(0))
-        self.typical.copy_(data.probs.square().mean(0) / self.chance.clamp(min=1e-30))
+        self.chance.copy_(data.usual)
+        squares = Rowwise(lambda probs: probs.square().sum(0), data.probs).summed() / len(data.known)
+        self.typical.copy_(squares / self.chance.clamp(min=1e-30))
         self.agreement.copy_(agreement.bounds()[0])
         self.doubtful.fill_(self._cannot_be_right(data))
 
-    def screened(self, data: KnownLabels) -> KnownLabels:
+    def screened(self, data: KnownLabels, doubts: list[str]) -> KnownLabels:
         """Refuses labels that cannot be right, and thins lopsided ones to the class shares of the fit."""
         if not any(self.reads_labels):
             return data
@@ -96,7 +96,7 @@ class InputChecks(torch.nn.Module):
             return data
         draws = torch.rand(len(data.known), generator=fixed_draws()).to(kept.device)
         thinned = replace(data, given=data.known.where(draws < kept[data.known], -1))
-        _warn(
+        doubts.append(
             f"The known labels have other class shares than those that evidence was fitted with, so it uses "
             f"{int(thinned.counts.sum()):,} of the {int(data.counts.sum()):,}. Labels of a random sample of "
             "nodes would gain more."
@@ -104,17 +104,16 @@ class InputChecks(torch.nn.Module):
         return thinned
 
     def _cannot_be_right(self, data: KnownLabels) -> bool:
-        rows = _some((data.known >= 0).nonzero()[:, 0], len(self.counts))
+        rows = _some(data.labelled, len(self.counts))
         return len(rows) > 0 and (_unrelated(data.probs[rows], data.known[rows]) or self._is_padded(data))
 
     def _is_padded(self, data: KnownLabels) -> bool:
         """Whether a class has more labels than the graph has nodes of it, and they look like any node."""
         counts = data.counts.clamp(min=1)
-        own = data.probs * data.labels
-        mean = own.sum(0) / counts
-        error = ((own.square_().sum(0) / counts - mean**2).clamp(min=0) / counts).sqrt()
+        mean, square = Rowwise(_own_moments, data.probs, data.labels).summed(data.labelled) / counts
+        error = ((square - mean**2).clamp(min=0) / counts).sqrt()
         unlike = mean + _SURE / 2 * error < self.chance.lerp(self.typical, _WRONG_BELOW)
-        most = (data.probs.sum(0).sqrt() + _COUNT_MARGIN) ** 2 + _MISCOUNT * len(data.known)
+        most = ((data.usual * len(data.known)).sqrt() + _COUNT_MARGIN) ** 2 + _MISCOUNT * len(data.known)
         return bool((unlike & (data.counts > most)).any())
 
     def _shares_to_keep(self, counts: Tensor) -> Tensor | None:
@@ -127,7 +126,7 @@ class InputChecks(torch.nn.Module):
         rates = counts / self.counts.clamp(min=1)
         return (rates[most.argmin()] / rates).nan_to_num(1)
 
-    def support(self, agreement: Agreement, coverage: Tensor) -> tuple[float, float]:
+    def support(self, agreement: Agreement, coverage: Tensor, doubts: list[str]) -> tuple[float, float]:
         """From 0 to 1: how far all sources agree as they did in the fit, and how far the label-free ones do.
 
         `coverage` is the share of known labels relative to the fit's. With fewer, sources agree less.
@@ -138,12 +137,17 @@ class InputChecks(torch.nn.Module):
         each = ((ratio - _NO_SUPPORT) / (_FULL_SUPPORT - _NO_SUPPORT)).clamp(0, 1)
         overall, label_free = float(each.min()), float(each[:, 0].where(~reads, 1).min())
         if overall < 0.5:
-            _warn(
+            doubts.append(
                 f"The {'edges' if label_free < 0.5 else 'features, edges or known labels'} agree far less "
                 "with the logits than when evidence was fitted, so it hardly uses them. "
                 "Check that they have the same order of nodes as the logits."
             )
         return overall, label_free
+
+
+def _own_moments(probs: Tensor, labels: Tensor) -> Tensor:
+    own = probs * labels
+    return torch.stack([own.sum(0), own.square_().sum(0)])
 
 
 def _unrelated(probs: Tensor, labels: Tensor) -> bool:
@@ -167,13 +171,9 @@ def _likely_cause(data: KnownLabels) -> str:
     if (known >= 0).all() and known.max() <= 1:
         return f"Every node has a 0 or a 1: is it a mask, or is unknown written as 0? {remedy}"
     commonest = int(data.counts.argmax())
-    if data.counts[commonest] > 2 * data.probs[:, commonest].sum():
+    if data.counts[commonest] > 2 * data.usual[commonest] * len(known):
         return f"Far too many nodes have the class {commonest}: is unknown written as {commonest}? {remedy}"
     return (
         "They have next to nothing to do with the classifier's predictions. Check that they have the same "
         "order of rows as the logits, and the same numbers for the classes."
     )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, CalibrationWarning, stacklevel=2)

@@ -36,7 +36,8 @@ def observed_homophily(context: Context, train_only: bool) -> tuple[Tensor, Tens
     """The labelled nodes that have labelled neighbours, and the share of those that have the same label."""
     data = KnownLabels(Batch(context))
     data = data.of_training_nodes() if train_only else data
-    alike, total = (data.votes * data.labels).sum(1), data.votes.sum(1)
+    votes = data.votes()
+    alike, total = (votes * data.labels.filled()).sum(1), votes.sum(1)
     rows = ((data.known >= 0) & (total > 0)).nonzero()[:, 0]
     return rows, (alike / total)[rows, None]
 

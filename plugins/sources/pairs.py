@@ -6,7 +6,8 @@ from torch.nn.functional import normalize
 
 from calkit import Csr, Graph
 from calkit.ops import pair_paths, pair_products
-from calkit_plugins.sources.embedding import balanced, components
+from calkit_plugins.sources.blocks import Rowwise
+from calkit_plugins.sources.embedding import balanced, components_of
 
 STRUCTURE, SIMILARITY = 8, 2  # numbers of columns
 _FAINT = 0.01  # a sum over paths below it counts as next to none
@@ -37,8 +38,9 @@ def similarity(graph: Graph, ends: Tensor) -> Tensor:
 
 def _directions(graph: Graph) -> Tensor | Csr:
     features = graph.cached(balanced)
-    return features if isinstance(features, Csr) else normalize(features)
+    return features if isinstance(features, Csr) else Rowwise(normalize, features).filled()
 
 
 def _topics(graph: Graph) -> Tensor:
-    return normalize(graph.cached(components))
+    features = graph.cached(balanced)
+    return normalize(Rowwise(components_of(features, graph.num_features, None), features).filled())

@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from calkit import Csr, Graph, InputError
+from calkit_plugins.sources.blocks import Rowwise
 from calkit_plugins.sources.catalog import Source
 from calkit_plugins.sources.known_labels import KnownLabels, between, damped
-from calkit_plugins.sources.neighbours import log_share
+from calkit_plugins.sources.neighbours import if_known, log_share, surprise
+from calkit_plugins.sources.newcomers import Newcomers
 
 Relation = tuple[str, str, str]
 _MOST_RELATIONS = 16  # few labels cannot fit more; the smaller ones count through the merged graph
@@ -50,22 +52,26 @@ class Walk:
         return pad(reached.sub_(self.returning * own).clamp_(min=0), (0, 0, 0, len(values) - len(own)))
 
 
-def along(relation: Relation, data: KnownLabels) -> Iterator[Tensor]:
+def along(relation: Relation, data: KnownLabels) -> Iterator[Rowwise]:
     """The labels that a relation leads to: their shares, and against what the classifier predicted for them.
 
     Then the classifier's predictions there.
     """
-    graph, take = data.batch.graph, data.batch.take
+    graph = data.batch.graph
     if graph.types is None or relation not in graph.types.relations:
         raise InputError(
             f"evidence was fitted on a graph with the relation {relation}, but this one lacks it."
         )
     walk = graph.cached(lambda graph: Walk.of(graph, relation), key=(Walk, relation))
-    votes, expected = take(walk(data.labels)), take(walk(data.probs * (data.known >= 0)[:, None]))
-    yield log_share(votes)
-    yield 4 * (votes - expected) / (votes.sum(1, keepdim=True) + 1)
-    yield log_share(take(walk(data.probs)))
+    votes = walk(data.labels.filled())
+    yield Rowwise(log_share, votes)
+    yield Rowwise(surprise, votes, walk(Rowwise(if_known, data.probs, data.known).filled()))
+    yield Rowwise(log_share, walk(data.probs.filled()))
+
+
+def _no_new_nodes(_: Newcomers) -> Iterator[Tensor]:
+    raise InputError("evidence cannot score new nodes of a graph with several types.")
 
 
 def by_relation(relations: tuple[Relation, ...]) -> list[Source]:
-    return [Source(partial(along, relation), 3) for relation in relations[:_MOST_RELATIONS]]
+    return [Source(partial(along, relation), _no_new_nodes, 3) for relation in relations[:_MOST_RELATIONS]]

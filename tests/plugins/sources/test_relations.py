@@ -14,7 +14,7 @@ RELATIONS = [("a", "to", "b"), ("b", "from", "a"), ("a", "within", "a")]
 
 def columns(graph, relation, logits, known):
     context = Context(graph, logits, known=known).for_modules()
-    return torch.stack(list(along(relation, KnownLabels(Batch(context)))), 1)[:20]
+    return torch.stack([each.filled() for each in along(relation, KnownLabels(Batch(context)))], 1)[:20]
 
 
 @given(st.integers(0, 10**6), st.sampled_from(RELATIONS), st.booleans())

@@ -1,5 +1,7 @@
 """Each source of evidence against its definition, and its blindness to a node's own label."""
 
+import math
+
 import networkx
 import pytest
 import torch
@@ -10,7 +12,7 @@ from sklearn.naive_bayes import MultinomialNB
 
 import calkit
 from calkit import Batch, Context
-from calkit_plugins.sources import embedding, lookalikes
+from calkit_plugins.sources import blocks, embedding, known_labels, ridge
 from calkit_plugins.sources.catalog import SOURCES
 from calkit_plugins.sources.known_labels import KnownLabels
 from calkit_plugins.sources.neighbours import log_share
@@ -33,7 +35,9 @@ def small_context(seed, *, sparse=True, undirected=True, self_loops=True, weight
 
 def columns(name, context, known=None, rows=None):
     context = Context(context.graph, context.logits, known=context.known if known is None else known)
-    return torch.stack(list(SOURCES[name].columns(KnownLabels(Batch(context, rows)))), dim=1)
+    return torch.stack(
+        [each.filled() for each in SOURCES[name].columns(KnownLabels(Batch(context, rows)))], dim=1
+    )
 
 
 def hidden(known, node):
@@ -75,8 +79,8 @@ def test_weighted_counts_and_walks():
     edges /= edges.amax(1)[edges.amax(1) > 0].quantile(0.5, interpolation="higher")
     edges = torch.where(edges > 1, 1 + edges.log(), edges)
     step = edges / edges.sum(1, keepdim=True).clamp(min=1)
-    torch.testing.assert_close(data.votes, edges @ data.labels)
-    expected = log_share((step @ step).fill_diagonal_(0) @ data.labels)
+    torch.testing.assert_close(data.votes(), edges @ data.labels.filled())
+    expected = log_share((step @ step).fill_diagonal_(0) @ data.labels.filled())
     torch.testing.assert_close(columns("two_hops", context)[:, 0], expected, rtol=0, atol=1e-3)
 
 
@@ -97,11 +101,12 @@ def test_counts_and_walks_follow_the_edges_both_ways():
 
 
 def test_ridge_is_a_regression_refitted_without_the_row(monkeypatch):
-    monkeypatch.setattr(lookalikes, "CHUNK", 16)
+    monkeypatch.setattr(blocks, "block_size", lambda _: 16)
     context = small_context(2, sparse=False)
-    features = context.graph.features[:, :9]
-    ours = lookalikes.ridge(KnownLabels(Batch(context)), lookalikes.Basis("nine", features.__getitem__), 0.5)
-    design = torch.cat([features, torch.ones(NODES, 1)], dim=1)
+    design = torch.cat([context.graph.features, torch.ones(NODES, 1)], dim=1).repeat(1, 3)
+    basis = ridge.Basis("thrice", blocks.Rowwise(torch.Tensor.double, design), 0.5 * torch.eye(213))
+    model = ridge.regression(KnownLabels(Batch(context)), basis)
+    ours = ridge.left_out(basis, model, context.known).filled()
     for node in range(10):
         others = hidden(context.known, node) >= 0
         model = Ridge(0.5, fit_intercept=False).fit(design[others], torch.eye(CLASSES)[context.known[others]])
@@ -139,3 +144,59 @@ def test_an_expert_input_holds_no_calibration_label(name, toy):
     model.fit(toy.graph, toy.logits, toy.labels, calibration=toy.calibration, train=toy.train)
     assert model.expert_names == [name, f"logits+{name}"]
     assert model.predict_proba(toy.graph, toy.logits).argmax(1).equal(toy.logits.argmax(1))
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Makes these graphs count as large."""
+    monkeypatch.setattr(known_labels, "LARGE", 10)
+    monkeypatch.setattr(known_labels, "_STRIP", 2)
+    monkeypatch.setattr(embedding, "SAMPLE", 30)
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+@pytest.mark.parametrize("name", SOURCES)
+def test_the_size_of_blocks_does_not_matter(name, sparse, monkeypatch):
+    whole = columns(name, small_context(5, sparse=sparse))
+    monkeypatch.setattr(blocks, "ENTRIES", 1)
+    monkeypatch.setattr(blocks, "_LEAST_ROWS", 7)
+    torch.testing.assert_close(columns(name, small_context(5, sparse=sparse)), whole, rtol=0, atol=1e-4)
+
+
+@pytest.mark.usefixtures("large")
+@pytest.mark.parametrize("sparse", [True, False])
+@pytest.mark.parametrize("name", ["two_hops", "linear", "lookalikes"])
+def test_a_large_graph_hides_a_label_too_and_ignores_the_order_of_nodes(name, sparse, monkeypatch):
+    monkeypatch.setattr(embedding, "COMPONENTS", 8)  # fewer than the sample has nodes
+    context, order = small_context(6, sparse=sparse), torch.randperm(NODES, generator=torch.Generator())
+    graph, before = context.graph, columns(name, context)
+    for node in (context.known >= 0).nonzero()[:3, 0].tolist():
+        after = columns(name, context, hidden(context.known, node))
+        torch.testing.assert_close(after[node], before[node], rtol=0, atol=2e-3)
+    features = (graph.features.to_dense())[order]
+    graph = calkit.Graph(order.argsort()[graph.edge_index], NODES, features)
+    renumbered = columns(name, Context(graph, context.logits[order], known=context.known[order]))
+    torch.testing.assert_close(renumbered, before[order], rtol=0, atol=2e-3)
+
+
+def test_experts_get_the_same_input_on_a_large_graph(request):
+    def values():
+        context = small_context(7, sparse=False)
+        return SOURCES["lookalikes"].for_experts(
+            Context(context.graph, context.logits, torch.arange(40), context.known)
+        )
+
+    expected = values()
+    request.getfixturevalue("large")
+    torch.testing.assert_close(values(), expected, rtol=0, atol=1e-4)
+
+
+def test_diffusion_sums_the_walks_from_other_folds():
+    context = small_context(8)
+    context = Context(context.graph, torch.zeros(NODES, 9), known=torch.arange(NODES) % 10 - 1)
+    data, spread = KnownLabels(Batch(context)), context.graph.normalized.to_dense()
+    hops = int(math.log(20_000) / math.log(context.graph.num_edges / NODES))
+    walks = sum(spread.matrix_power(steps) for steps in range(3, hops + 1))
+    mass = (walks * (data.folds[:, None] != data.folds)) @ torch.eye(10)[context.known + 1][:, 1:]
+    expected = (mass / (mass.sum(1, keepdim=True) + 0.02) + 0.02).log()
+    torch.testing.assert_close(columns("diffusion", context)[:, 0], expected, rtol=0, atol=1e-4)
