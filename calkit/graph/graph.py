@@ -246,6 +246,11 @@ class Graph(Caching):
         return self.adjacency.shape[0]
 
     @property
+    def num_scored(self) -> int:
+        """The nodes that the classifier has scored. Only a merged graph has others, after them."""
+        return self.types.counts[self.types.scored] if self.types else self.num_nodes
+
+    @property
     def num_edges(self) -> int:
         """Directed edges, self loops included."""
         return self.adjacency.nnz

@@ -21,7 +21,7 @@ def originals(context: Context, labels: Tensor) -> Tensor | None:
     nodes, group = graph.cached(_repeated_features) if graph.num_features else _repeated(context.logits)
     if graph.types is not None:
         # A merged graph's other nodes repeat the rows of their neighbours.
-        is_scored = nodes < graph.types.counts[graph.types.scored]
+        is_scored = nodes < graph.num_scored
         is_scored &= np.bincount(group, is_scored)[group] > 1
         nodes, group = nodes[is_scored], group[is_scored]
     if not len(nodes):

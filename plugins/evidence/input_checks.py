@@ -29,7 +29,8 @@ class Agreement:
     def __init__(self, data: KnownLabels) -> None:
         known, classes = data.batch.take(data.known), data.classes
         rows = torch.arange(len(known), device=known.device)
-        self.rows = _some(rows, classes), _some(rows[known >= 0], classes)
+        scored = (rows if data.batch.rows is None else data.batch.rows) < data.batch.graph.num_scored
+        self.rows = _some(rows[scored], classes), _some(rows[known >= 0], classes)
         targets = data.at_rows(data.probs)[self.rows[0]], one_hot(known[self.rows[1]], classes).float()
         self.targets = [_direction(target) for target in targets]
         self.found: dict[int, Tensor] = {}
@@ -113,7 +114,8 @@ class InputChecks(torch.nn.Module):
         mean, square = Rowwise(_own_moments, data.probs, data.labels).summed(data.labelled) / counts
         error = ((square - mean**2).clamp(min=0) / counts).sqrt()
         unlike = mean + _SURE / 2 * error < self.chance.lerp(self.typical, _WRONG_BELOW)
-        most = ((data.usual * len(data.known)).sqrt() + _COUNT_MARGIN) ** 2 + _MISCOUNT * len(data.known)
+        nodes = data.batch.graph.num_scored
+        most = ((data.usual * nodes).sqrt() + _COUNT_MARGIN) ** 2 + _MISCOUNT * nodes
         return bool((unlike & (data.counts > most)).any())
 
     def _shares_to_keep(self, counts: Tensor) -> Tensor | None:
@@ -167,7 +169,8 @@ def _unrelated(probs: Tensor, labels: Tensor) -> bool:
 
 
 def _likely_cause(data: KnownLabels) -> str:
-    known, remedy = data.batch.context.known, "Pass each node's class, with -1 where it is unknown."
+    known = data.batch.context.known[: data.batch.graph.num_scored]
+    remedy = "Pass each node's class, with -1 where it is unknown."
     if (known >= 0).all() and known.max() <= 1:
         return f"Every node has a 0 or a 1: is it a mask, or is unknown written as 0? {remedy}"
     commonest = int(data.counts.argmax())

@@ -25,6 +25,13 @@ def test_evidence_tells_a_useful_relation_from_a_useless_one(papers):
     assert nll("evidence", papers) < 0.9 * nll("evidence", papers, blurred) < 0.9 * nll("ts", papers)
 
 
+@pytest.mark.filterwarnings("error::calkit.CalibrationWarning")
+def test_many_nodes_of_other_types_do_not_pass_for_a_change_in_the_inputs(papers):
+    tags = torch.stack([torch.arange(6000), torch.arange(6000) % 300])
+    graph = Graph.from_relations(papers.edges | {("tag", "marks", "paper"): tags}, "paper")
+    assert nll("evidence", papers, graph) < 0.5 * nll("ts", papers)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [entry.name for entry in calkit.Registry().entries("calibrator")])
 def test_every_calibrator_works_and_is_saved(name, papers, tmp_path):
