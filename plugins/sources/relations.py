@@ -22,9 +22,9 @@ _MOST_RELATIONS = 16  # few labels cannot fit more; the smaller ones count throu
 
 @dataclass(frozen=True)
 class Walk:
-    """A random walk from a scored node to another: `last @ first`, or `last` alone within one type.
+    """The paths from a scored node to another: `last @ first`, or `last` alone within one type.
 
-    `returning` [N, 1] is the chance that it ends where it began.
+    `returning` [N, 1] is the weight of those that end where they began.
     """
 
     first: Csr | None
@@ -32,17 +32,20 @@ class Walk:
     returning: Tensor | float = 0.0
 
     @classmethod
-    def of(cls, graph: Graph, relation: Relation) -> Self:
+    def of(cls, graph: Graph, relation: Relation, shared: bool) -> Self:
+        """If `shared`, the paths through a middle node weigh 1 together, so that a hub counts little."""
         assert graph.types is not None
         matrix, (source, _, target) = graph.types.relations[relation], relation
         if source == target:
             edges = torch.stack([matrix.indices.long(), matrix.rows_of_entries()])
             return cls(None, between(Graph(edges, matrix.shape[0], weights=matrix.values)))
         matrix = matrix if target == graph.types.scored else matrix.T
-        weights = damped(matrix.entry_values())
-        last = Csr(matrix.offsets, matrix.indices, matrix.shape[1], weights)
-        step = 1 / (last.T @ weights.new_ones(last.shape[0], 1)).clamp(min=1)
-        twice = Csr(matrix.offsets, matrix.indices, matrix.shape[1], weights.square())
+        last = twice = matrix
+        if matrix.values is not None:
+            weights = damped(matrix.values)
+            last, twice = (Csr(matrix.offsets, matrix.indices, matrix.shape[1], weights**n) for n in (1, 2))
+        sizes = (last.T @ torch.ones(last.shape[0], 1, device=last.device)).clamp(min=1)
+        step = 1 / sizes if shared else torch.ones_like(sizes)
         return cls(last.T.scaled(step[:, 0]), last, twice @ step)
 
     def __call__(self, values: Tensor) -> Tensor:
@@ -53,7 +56,7 @@ class Walk:
 
 
 def along(relation: Relation, data: KnownLabels) -> Iterator[Rowwise]:
-    """The labels that a relation leads to: their shares, and against what the classifier predicted for them.
+    """The labels that a relation leads to: counted, as shares, and against what was predicted for them.
 
     Then the classifier's predictions there.
     """
@@ -62,11 +65,17 @@ def along(relation: Relation, data: KnownLabels) -> Iterator[Rowwise]:
         raise InputError(
             f"evidence was fitted on a graph with the relation {relation}, but this one lacks it."
         )
-    walk = graph.cached(lambda graph: Walk.of(graph, relation), key=(Walk, relation))
-    votes = walk(data.labels.filled())
+    counted, walk = graph.cached(partial(_walks, relation), key=(Walk, relation))
+    labels = data.labels.filled()
+    yield Rowwise(torch.log1p, counted(labels))
+    votes = walk(labels)
     yield Rowwise(log_share, votes)
     yield Rowwise(surprise, votes, walk(Rowwise(if_known, data.probs, data.known).filled()))
     yield Rowwise(log_share, walk(data.probs.filled()))
+
+
+def _walks(relation: Relation, graph: Graph) -> tuple[Walk, Walk]:
+    return Walk.of(graph, relation, shared=False), Walk.of(graph, relation, shared=True)
 
 
 def _no_new_nodes(_: Newcomers) -> Iterator[Tensor]:
@@ -74,4 +83,4 @@ def _no_new_nodes(_: Newcomers) -> Iterator[Tensor]:
 
 
 def by_relation(relations: tuple[Relation, ...]) -> list[Source]:
-    return [Source(partial(along, relation), _no_new_nodes, 3) for relation in relations[:_MOST_RELATIONS]]
+    return [Source(partial(along, relation), _no_new_nodes, 4) for relation in relations[:_MOST_RELATIONS]]

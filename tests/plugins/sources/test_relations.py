@@ -36,5 +36,5 @@ def test_walks_reach_other_nodes_and_never_bring_a_label_back(seed, relation, we
         )
         labels = (known[:, None] == torch.arange(3)).float()
         torch.testing.assert_close(
-            found[:, 0], log_share(walks.fill_diagonal_(0) @ labels), rtol=0, atol=1e-3
+            found[:, 1], log_share(walks.fill_diagonal_(0) @ labels), rtol=0, atol=1e-3
         )
