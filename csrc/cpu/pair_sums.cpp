@@ -13,6 +13,7 @@ constexpr int64_t kPairsAtOnce = 1024;  // that a thread takes
 constexpr int64_t kSearchCost = 24;     // of a binary search, in entries scanned
 constexpr int64_t kWorthKeeping = 32;   // entries: a shorter row is scanned as fast as its sum is fetched
 constexpr int64_t kAhead = 4;           // pairs between the stages of prefetching
+constexpr int64_t kLine = 16;           // indices in a cache line
 
 // calloc maps pages only as they are touched, so a few pairs cost little in a large graph.
 template <class Value>
@@ -27,71 +28,108 @@ class Walker : PairSums {
   explicit Walker(const PairSums& op) : PairSums(op) {}
 
   void sum_pair(int64_t pair) {
+    if (heavy[pair] != u_) take_up(pair);
     prefetch(pair);
-    spread(heavy[pair]);
     const int32_t v = light[pair];
     double common = 0, shared = 0, paths = 0;
     // A product of two floats is exact in double, so taking v's term out of a sum leaves next to no trace.
-    const double own = scale ? scaled_[v] : 0.f;
+    const bool joined = scale && is_marked(v);
+    const double own = joined ? scaled_[v] : 0.f;
     for (int64_t entry = matrix.offsets[v]; entry < matrix.offsets[v + 1]; ++entry) {
       const int32_t b = matrix.indices[entry];
-      const double both = double(plain_[b]) * value(entry);
-      common += both;
-      if (!scale || b == u_) continue;
-      shared += both * scale[b] * scale[b];
-      paths += std::max(two_steps(b) - own * value(entry), 0.0) * scale[b] * value(entry);
+      if (is_marked(b)) {
+        const double both = double(plain_[b]) * value(entry);
+        common += both;
+        if (scale) shared += both * scale[b] * scale[b];
+      }
+      if (scale && b != u_) paths += std::max(two_steps(b) - own * value(entry), 0.0) * scale[b] * value(entry);
     }
     float* row = out.row(pair);
     row[0] = common;
-    if (scale) row[1] = shared, row[2] = paths, row[3] = plain_[v];
+    if (scale) row[1] = shared, row[2] = paths, row[3] = joined ? plain_[v] : 0.f;
   }
 
  private:
   struct Kept {
     double sum;
-    int64_t stamp;  // 1 + the heavy end that it is for
+    int64_t turn;  // of the heavy end that it is for
   };
 
-  // A light end's row, then its neighbours' offsets, then their rows: each is needed to find the next.
-  void prefetch(int64_t pair) const {
-    if (pair + 3 * kAhead >= out.rows) return;
-    __builtin_prefetch(matrix.indices + matrix.offsets[light[pair + 3 * kAhead]]);
-    if (!scale) return;
-    const int32_t far = light[pair + 2 * kAhead], near = light[pair + kAhead];
-    for (int64_t entry = matrix.offsets[far]; entry < matrix.offsets[far + 1]; ++entry)
-      __builtin_prefetch(matrix.offsets + matrix.indices[entry]);
-    for (int64_t entry = matrix.offsets[near]; entry < matrix.offsets[near + 1]; ++entry)
-      __builtin_prefetch(matrix.indices + matrix.offsets[matrix.indices[entry]]);
+  bool is_marked(int32_t column) const { return marks_[column >> 6] >> (column & 63) & 1; }
+
+  void prefetch_row(int32_t row) const {
+    const int32_t* first = matrix.indices + matrix.offsets[row];
+    __builtin_prefetch(first);
+    __builtin_prefetch(first + std::min<int64_t>(length(row), kLine));
   }
 
-  void spread(int32_t u) {
-    if (u == u_) return;
+  // A light end's offset, then its row, then what its neighbours need: each is needed to find the next.
+  void prefetch(int64_t pair) const {
+    if (pair + 4 * kAhead >= out.rows) return;
+    __builtin_prefetch(matrix.offsets + light[pair + 4 * kAhead]);
+    prefetch_row(light[pair + 2 * kAhead]);
+    if (!scale) return;
+    const int32_t next = light[pair + 1];
+    for (int64_t entry = matrix.offsets[next]; entry < matrix.offsets[next + 1]; ++entry)
+      if (pushed_ && heavy[pair + 1] == u_) __builtin_prefetch(&kept_[matrix.indices[entry]]);
+      else prefetch_row(matrix.indices[entry]);
+  }
+
+  void take_up(int64_t pair) {
+    for (int64_t entry = begin_; entry < end_; ++entry) marks_[matrix.indices[entry] >> 6] = 0;
+    u_ = heavy[pair], begin_ = matrix.offsets[u_], end_ = matrix.offsets[u_ + 1], ++turn_;
     for (int64_t entry = begin_; entry < end_; ++entry) {
       const int32_t a = matrix.indices[entry];
-      plain_[a] = 0.f;
-      if (scale) scaled_[a] = 0.f, marks_[a >> 6] = 0;
-    }
-    u_ = u, begin_ = matrix.offsets[u], end_ = matrix.offsets[u + 1];
-    for (int64_t entry = begin_; entry < end_; ++entry) {
-      const int32_t a = matrix.indices[entry];
+      marks_[a >> 6] |= uint64_t(1) << (a & 63);
       plain_[a] = value(entry);
-      if (scale) scaled_[a] = value(entry) * scale[a], marks_[a >> 6] |= uint64_t(1) << (a & 63);
+      if (scale) scaled_[a] = value(entry) * scale[a];
     }
+    if ((pushed_ = scale && pushing_pays(pair))) push();
+  }
+
+  // Whether u has so many pairs that all its two-step sums cost less than those that they ask for.
+  bool pushing_pays(int64_t pair) const {
+    double asked = 0, all = 0, each = 0;
+    for (; pair < out.rows && heavy[pair] == u_; ++pair) asked += length(light[pair]);
+    if (asked <= length(u_)) return false;
+    for (int64_t entry = begin_; entry < end_; ++entry) {
+      const int32_t a = matrix.indices[entry];
+      prefetch_row(a);
+      all += length(a), each += std::min(length(a), kSearchCost * length(u_));
+    }
+    return all < asked * each / length(u_);  // supposing that the light ends' neighbours are like u's
+  }
+
+  // It adds the same terms in the same order as `scanned` and `searched`, so the choice changes no bit.
+  void push() {
+    for (int64_t first = begin_; first < end_; ++first) {
+      const int32_t a = matrix.indices[first];
+      const double term = scaled_[a];
+      for (int64_t entry = matrix.offsets[a], end = matrix.offsets[a + 1]; entry < end; ++entry) {
+        Kept& kept = kept_[matrix.indices[entry]];
+        kept = {current(kept) + term * value(entry), turn_};
+      }
+    }
+  }
+
+  // Its sum, or 0 if that is stale; without a branch, which would be mispredicted.
+  double current(const Kept& kept) const {
+    return std::bit_cast<double>(std::bit_cast<int64_t>(kept.sum) & -int64_t(kept.turn == turn_));
   }
 
   // sum_a A[u, a] s[a] A[a, b]. Where two hubs meet it is computed once, and not for each pair.
   double two_steps(int32_t b) {
+    if (pushed_) return current(kept_[b]);
     if (length(b) < kWorthKeeping) return scanned(b);
     Kept& kept = kept_[b];
-    if (kept.stamp != int64_t(u_) + 1)
-      kept = {length(b) > kSearchCost * length(u_) ? searched(b) : scanned(b), int64_t(u_) + 1};
+    if (kept.turn != turn_) kept = {length(b) > kSearchCost * length(u_) ? searched(b) : scanned(b), turn_};
     return kept.sum;
   }
 
   double scanned(int32_t b) const {
     double sum = 0;
     for (int64_t entry = matrix.offsets[b], end = matrix.offsets[b + 1]; entry < end; ++entry)
-      if (const int32_t a = matrix.indices[entry]; marks_[a >> 6] >> (a & 63) & 1) sum += double(scaled_[a]) * value(entry);
+      if (const int32_t a = matrix.indices[entry]; is_marked(a)) sum += double(scaled_[a]) * value(entry);
     return sum;
   }
 
@@ -102,10 +140,11 @@ class Walker : PairSums {
   }
 
   int32_t u_ = -1;
-  int64_t begin_ = 0, end_ = 0, nodes_ = scale ? matrix.columns : 0;
-  // Row u as it is, times the scale, and as bits, which stay in the cache.
+  bool pushed_ = false;  // whether kept_ has all of u's two-step sums
+  int64_t turn_ = 0, begin_ = 0, end_ = 0, nodes_ = scale ? matrix.columns : 0;
+  // Row u as it is and times the scale, both stale but where it has an entry. Those bits stay in the cache.
   decltype(zeros<float>(0)) plain_ = zeros<float>(matrix.columns), scaled_ = zeros<float>(nodes_);
-  decltype(zeros<uint64_t>(0)) marks_ = zeros<uint64_t>(nodes_ / 64);
+  decltype(zeros<uint64_t>(0)) marks_ = zeros<uint64_t>(matrix.columns / 64);
   decltype(zeros<Kept>(0)) kept_ = zeros<Kept>(nodes_);
 };
 
