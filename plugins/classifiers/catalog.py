@@ -49,9 +49,9 @@ class DotGCN(GCN):
     """For links: graph convolutions, and the dot product of two nodes' outputs (Kipf and Welling 2016)."""
 
     dropout: Rate = 0.0
-    max_epochs: Count = 300
+    max_epochs: Count = 200
     patience: Count | None = 30
-    lr: Positive = 0.01
+    lr: Positive = 3e-3
     weight_decay: NonNegative = 0.0
 
     rows = "pair"

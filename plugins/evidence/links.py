@@ -9,6 +9,7 @@ how far the classifier is believed. The weights and t are fitted as for nodes (s
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from calkit import Batch
 from calkit_plugins.evidence.keep_predictions import keep_answers
@@ -61,8 +62,7 @@ class PairWeighing(torch.nn.Module):
 
     def heuristics(self, batch: Batch) -> Tensor:
         """[heuristics, rows]."""
-        pairs = batch.context.pairs
-        ends = batch.take(pairs.ends.T).T
+        pairs, ends = batch.context.pairs, _ends(batch)
         # The unit of weight may move with a pair's own edge, so the fit's is kept if it can be meant.
         here, fitted = pairs.usual_weight, float(self.usual_weight)
         is_meant = pairs.edges.values is not None and 1 / _OTHER_UNITS < here / fitted < _OTHER_UNITS
@@ -86,11 +86,9 @@ class PairWeighing(torch.nn.Module):
         spread, mean = torch.std_mean(found, 1, correction=0)
         scale = torch.where(spread > _FLAT, 1 / spread, 0)
         self.units[..., 0] = torch.stack([found.amin(1), mean, found.amax(1), scale])
-        found, own, directions = (
-            self.standard(found),
-            floored(log_probs),
-            _directions(targets, len(self.bias)),
-        )
+        found, own = self.standard(found), floored(log_probs)
+        directions = _directions(targets, len(self.bias))
+        targets = Targets(targets.labels, targets.weights / _design_effect(_ends(batch), log_probs, targets))
         groups = [
             Group([h[:, None] * direction for h in found for direction in directions], _WEIGHT_SIZE),
             Group([own], _SCALE_SIZE),
@@ -105,8 +103,27 @@ class PairWeighing(torch.nn.Module):
         return self.posterior(log_probs, found)
 
 
+def _ends(batch: Batch) -> Tensor:
+    return batch.take(batch.context.pairs.ends.T).T
+
+
+def _design_effect(ends: Tensor, log_probs: Tensor, targets: Targets) -> float:
+    """How many rows are worth one independent row, given that pairs which share a node err alike.
+
+    It is the variance of the summed residuals with those pairs' covariances, over that without them. A few
+    busy nodes would otherwise pass for a law about all nodes of their degree.
+    """
+    residuals = (one_hot(targets.labels, log_probs.shape[1]) - log_probs.exp()) * targets.weights[:, None]
+    nodes, places = ends.unique(return_inverse=True)
+    sums = residuals.new_zeros(len(nodes), residuals.shape[1], device="cpu")
+    sums.index_add_(0, places.flatten().cpu(), residuals.repeat(2, 1).cpu())
+    # Each row's own square is in the sums of both its ends.
+    alone = float(residuals.square().sum())
+    return max(float(sums.square().sum()) / alone - 1, 1) if alone else 1.0
+
+
 def _directions(targets: Targets, classes: int) -> Tensor:
     """[directions, K]: the ways in which a heuristic may move the logits. Two classes have only one."""
     counts = torch.bincount(targets.labels, minlength=classes)
     commonest = counts.argsort(descending=True, stable=True)[: 1 if classes == 2 else MOST_CLASSES]
-    return torch.nn.functional.one_hot(commonest, classes).float()
+    return one_hot(commonest, classes).float()

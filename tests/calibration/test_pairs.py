@@ -1,6 +1,7 @@
 """Rows that are pairs of nodes, through calibrators, rules, scores and files."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -102,6 +103,38 @@ def test_paths_run_through_nodes_of_other_types():
     scores = labels + torch.randn(600, generator=draws)
     model = calkit.calibrator("evidence").fit(graph, scores, labels, calibration=range(300), pairs=pairs)
     assert calkit.evaluate(labels, probs=model.predict_proba(graph, scores, pairs=pairs))["nll"] < 0.05
+
+
+def test_a_few_busy_nodes_do_not_pass_for_a_law():
+    """Each node has its own share of positives, which the graph cannot tell."""
+    graph, draws = ring().graph, torch.Generator().manual_seed(0)
+    busy = torch.randperm(1500, generator=draws)[:112]
+    first = torch.cat([busy[:12].repeat(200), busy[12:].repeat(20)])
+    pairs = torch.stack([first, torch.randint(1500, first.shape, generator=draws)])
+    scores = torch.randn(len(first), generator=draws)
+    labels = torch.bernoulli(
+        (scores + 2 * torch.randn(1500, generator=draws)[first]).sigmoid(), generator=draws
+    )
+    losses = []
+    for spec in "vs", "evidence":
+        model = calkit.calibrator(spec).fit(graph, scores, labels, calibration=range(2400), pairs=pairs)
+        probs = model.predict_proba(graph, scores, pairs=pairs)
+        losses.append(calkit.evaluate(labels, probs=probs, nodes=range(2400, len(first)))["nll"])
+    assert losses[1] < 1.005 * losses[0]
+
+
+def test_a_bipartite_graph_with_popular_items():
+    draws = torch.Generator().manual_seed(0)
+    users = torch.randint(1000, (8000,), generator=draws)
+    items = 1000 + users % 5 + 5 * (40 * torch.rand(8000, generator=draws) ** 3).long()
+    data = calkit.data.split_edges(calkit.Graph(torch.stack([users, items])), "hard")
+    scores, (_, calibration, test) = (
+        data.labels + torch.randn(len(data.labels), generator=draws),
+        data.partition,
+    )
+    data = SimpleNamespace(scores=scores, calibration=calibration, test=test, **vars(data))
+    platt, evidence = (nll(data, probs_of(fit(spec, data), data)) for spec in ("vs", "evidence"))
+    assert evidence < 0.7 * platt
 
 
 def test_pairs_that_make_up_the_graph_do_not_empty_it():
