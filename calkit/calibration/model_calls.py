@@ -24,7 +24,7 @@ def arguments_from(data: Any, model: nn.Module, strict: bool = True) -> tuple[Se
     named = _named_parameters(inner)
     required = [p.name for p in named if p.default is p.empty]
     # Labels are never handed over: a model that reads them would be calibrated on its own answers.
-    offered = _attributes(data) | {"y": None, "y_dict": None}
+    offered = _attributes(data) | dict.fromkeys(["y", "y_dict", "edge_label"])
     given = {p.name: offered[p.name] for p in named if offered.get(p.name) is not None}
     if required and given.keys() >= set(required):
         if strict:
@@ -131,6 +131,23 @@ class Call:
         self.arguments, self.weighted, self.node_type = [*args, *kwargs.values()], weighted, node_type
         names = [parameter.name for parameter in _named_parameters(_unwrapped(model))]
         self.named = dict(zip(names, args, strict=False)) | kwargs
+
+    def take_pairs(self, rows: int, fixed: Graph | None = None) -> tuple[Tensor, int]:
+        """A link predictor's pairs, which then no longer pass for edges; and the number of nodes."""
+        if (data := next(filter(is_pyg_data, self.arguments), None)) is not None:
+            return getattr(data, "edge_label_index", None), data.num_nodes  # type: ignore[return-value]
+        # The edges may be as many as the pairs, but they come first.
+        found = [v for v in self.named.values() if isinstance(v, Tensor) and v.shape == (2, rows)]
+        if (pairs := self.named.get("edge_label_index", found[-1] if found else None)) is None:
+            raise InputError(
+                f"The model returned {rows} rows, but none of its arguments has [2, {rows}] pairs."
+            )
+        del self.arguments[next(place for place, value in enumerate(self.arguments) if value is pairs)]
+        tensors = [value for value in self.arguments if isinstance(value, Tensor)]
+        if sizes := [len(value) for value in tensors if value.ndim == 2 and value.is_floating_point()]:
+            return pairs, sizes[0]
+        numbers = [value for value in (pairs, *tensors) if value.numel() and not value.is_floating_point()]
+        return pairs, fixed.num_nodes if fixed else max(int(value.max()) for value in numbers) + 1
 
     def graph(self, rows: int, fixed: Graph | None = None) -> Graph | None:
         """The graph that the model was given; None if it got no edges or, as in pooling, rows are not nodes.

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -64,13 +65,16 @@ class CalibratedModel(nn.Module):
                 (path := Path(folder, "checkpoint")).write_bytes(state.cpu().numpy().tobytes())
                 self._use(load_calibrator(path, self.calibrator.registry))
 
-    def _outputs(self, args: Any, kwargs: dict[str, Any]) -> tuple[Graph | None, dict[str, Tensor], Any]:
-        """The graph among the model's arguments, its scores under the name of their kind, and its output."""
+    def _outputs(self, args: Any, kwargs: dict[str, Any]) -> tuple[Graph | None, dict[str, Any], Any]:
+        """The graph among the model's arguments, its scores and any pairs as keywords, and its output."""
         whole = evaluated(self.model, args, kwargs)
         role = "probs" if self.probs else "logits"
         output = Task.of(self.calibrator.multilabel).merged(scores_in(whole, self.node_type), role)
         call = Call(self.model, args, kwargs, self.calibrator.fitted.edge_weights, self.node_type)
-        return call.graph(len(output), self.graph), {role: output}, whole
+        pairs, nodes = None, len(output)
+        if self.calibrator.shapes.pairs:
+            pairs, nodes = call.take_pairs(len(output), self.graph)
+        return call.graph(nodes, self.graph), {role: output, "pairs": pairs}, whole
 
     def decide(self, *args: Any, **kwargs: Any) -> Tensor:
         """Takes the arguments of the model and the keywords of its rule's `decide`."""
@@ -85,7 +89,7 @@ class CalibratedModel(nn.Module):
     ) -> Any:
         """`train`, `known` and `prior` go to the calibrator, as in its `predict`."""
         graph, scores, whole = self._outputs(args, kwargs)
-        (output,) = scores.values()
+        output, _ = scores.values()
         result = (self.rule or self.calibrator).predict(
             graph, train=train, known=known, prior=prior, **scores
         )
@@ -130,6 +134,7 @@ def calibrate_model(
     Args:
         model: The trained model.
         data: Its `Data`, with the labels in `y`; for graph classification, a `Batch` of held-out graphs.
+            For links, the held-out pairs are its `edge_label_index` and their labels its `edge_label`.
         calibrator: A spec such as "ts" or "gets:k=2", or a calibrator to fit; "evidence" by default.
         node_type: For a `HeteroData`, the type whose labels and masks are meant; by default the one with `y`.
         rule: A spec such as "sets:coverage=0.9", or a rule to fit. The result then has `decide`.
@@ -143,7 +148,8 @@ def calibrate_model(
         probs: Whether the model returns probabilities, not logits or log-probabilities.
         multilabel: Whether its outputs are independent yes-or-no labels.
     """
-    node_type, store = _labelled(model, data, node_type)
+    on_pairs = _scores_pairs(model, data, inputs)
+    node_type, store = _labelled(model, data, node_type, on_pairs)
     calibration = getattr(store, "val_mask", None) if calibration is None else calibration
     if calibration is None:
         raise InputError("data has no val_mask. Pass calibration=, a mask or the indices of held-out nodes.")
@@ -168,8 +174,10 @@ def calibrate_model(
     role = "probs" if probs else "logits"
     output = Task.of(multilabel).merged(output, role)
     call, rows = Call(model, args, kwargs, edge_weights, node_type), len(output)
-    edges = call.unseen_edges(data, rows)
     scores = {role: output}
+    if on_pairs:
+        scores["pairs"], rows = call.take_pairs(rows)[0], data.num_nodes
+    edges = call.unseen_edges(data, rows)
     nodes = {"calibration": calibration, "train": train, "weights": weights} | for_rule
     method.fit(call.graph(rows, edges), labels=store.y, multilabel=multilabel, **nodes, **scores)
     calibrated = CalibratedModel(model, method, probs=probs, graph=edges, node_type=node_type)
@@ -189,7 +197,18 @@ def _method(calibrator: Any, rule: Any) -> Any:
     return rule
 
 
-def _labelled(model: Any, data: Any, node_type: str | None) -> tuple[str | None, Any]:
+def _scores_pairs(model: Any, data: Any, inputs: Sequence[Any] | None) -> bool:
+    """A graph that was split for links may keep its nodes' labels. Then the model tells which are meant."""
+    pairs = getattr(data, "edge_label_index", None) if is_pyg_data(data) else None
+    if pairs is None or data.y is None or not isinstance(model, nn.Module):
+        return pairs is not None
+    args, kwargs = arguments_from(data, model) if inputs is None else (inputs, {})
+    if any(map(is_pyg_data, args)):
+        return len(scores_in(evaluated(model, args, kwargs), None)) == pairs.shape[1] != data.num_nodes
+    return any(value is pairs for value in (*args, *kwargs.values()))
+
+
+def _labelled(model: Any, data: Any, node_type: str | None, on_pairs: bool) -> tuple[str | None, Any]:
     """The type of the labelled nodes, and the part of `data` that has their labels and masks."""
     by_hand = "compute the logits yourself, and pass them to calkit.calibrator(...).fit with a calkit.Graph."
     if not isinstance(model, nn.Module):
@@ -198,6 +217,13 @@ def _labelled(model: Any, data: Any, node_type: str | None) -> tuple[str | None,
         raise InputError(
             f"data must be a PyG Data or HeteroData, not a {type(data).__name__}. Convert it, or {by_hand}"
         )
+    if on_pairs:
+        if getattr(data, "edge_label", None) is None:
+            raise InputError("data has no labels for its edge_label_index. Put them in data.edge_label.")
+        # All the pairs of a validation split are held out.
+        return None, SimpleNamespace(y=data.edge_label, val_mask=torch.arange(len(data.edge_label)))
+    if is_hetero_data(data) and "edge_label_index" in data.keys() and "y" not in data.keys():  # noqa: SIM118
+        raise InputError(f"For the links of a HeteroData, {by_hand} It takes pairs=.")
     node_type, store = labelled_nodes(data, node_type)
     place = "data" if node_type is None else f"data[{node_type!r}]"
     if getattr(store, "y", None) is None:
