@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -173,14 +173,16 @@ class Call:
     def _typed(self, node_type: str, rows: int, fixed: Graph | None) -> Graph | None:
         if (data := next(filter(is_hetero_data, self.arguments), None)) is not None:
             return Graph.from_pyg(data, node_type=node_type, weights=None if self.weighted else False)
-        dicts = [value for value in self.arguments if isinstance(value, Mapping) and value]
+        dicts = [value for value in self.arguments if _is_dict_of_arrays(value)]
         tables = next((value for value in dicts if isinstance(next(iter(value)), str)), {})
         edges = next((value for value in dicts if isinstance(next(iter(value)), tuple)), None)
         if edges is None:
             return fixed.with_features(tables[node_type]) if fixed and node_type in tables else fixed
         entries = {key: entries_of(value) for key, value in edges.items()}
         named = (self.named.get(name + suffix) for name in NAMES for suffix in ("", "_dict"))
-        weights = {key: values for key, (_, values) in entries.items()} | dict(next(filter(None, named), {}))
+        weights = {key: values for key, (_, values) in entries.items()} | dict(
+            next(filter(_is_dict_of_arrays, named), {})
+        )
         ends = {key: edge_index for key, (edge_index, _) in entries.items()}
         shown = Graph.from_relations(
             ends, node_type, {node_type: rows}, tables, weights=weights if self.weighted else {}
@@ -212,6 +214,12 @@ class Call:
         if shown is not None and shown.without_weights().fingerprint == graph.without_weights().fingerprint:
             return graph if _only_adds_weights(graph, shown.without_weights()) else None
         return None if has_edges else graph
+
+
+def _is_dict_of_arrays(value: Any) -> TypeGuard[Mapping[Any, Any]]:
+    return (
+        isinstance(value, Mapping) and bool(value) and all(hasattr(each, "size") for each in value.values())
+    )
 
 
 def _only_adds_weights(graph: Graph, shown: Graph) -> bool:

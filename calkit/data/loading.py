@@ -38,8 +38,11 @@ def _prepared(
     if paper_name in ROW_NORMALISED and features is not None:
         features = _row_normalised(features)
     self_loops = not (protocol == "paper" and paper_name in PAPER_WITHOUT_LOOPS)
-    incoming = _incoming(stored.adjacency, directed, self_loops)
-    graph = Graph.from_csr(incoming.indptr, incoming.indices, features=features, self_loops=self_loops)
+    if stored.adjacency.dtype != bool and protocol != "paper" and paper_name is None:
+        graph = Graph.from_scipy(stored.adjacency, features, undirected=not directed)
+    else:
+        incoming = _incoming(stored.adjacency.astype(bool, copy=False), directed, self_loops)
+        graph = Graph.from_csr(incoming.indptr, incoming.indices, features=features, self_loops=self_loops)
     masks = {part: torch.from_numpy(mask) for part, mask in stored.masks.items()}
     labels = torch.from_numpy(stored.labels)
     return Dataset(name, graph, labels, int(labels.max()) + 1, masks=masks, paper_name=paper_name)

@@ -21,7 +21,10 @@ MASKS = ("train", "val", "test")
 
 @dataclass
 class StoredGraph:
-    """A dataset as published. `adjacency[j, i]` is the edge j -> i; `features` is CSR, dense or None."""
+    """A dataset as published. `adjacency[j, i]` is the edge j -> i, or its weight.
+
+    `features` is CSR, dense or None.
+    """
 
     adjacency: scipy.sparse.csr_array
     features: Any
@@ -54,8 +57,9 @@ def _csr_arrays(prefix: str, matrix: scipy.sparse.csr_array) -> dict[str, Any]:
 
 def _parse(arrays: Mapping[str, np.ndarray]) -> StoredGraph:
     _require(arrays, "adj_data")
-    adjacency = read_csr(arrays, "adj").astype(bool)
+    adjacency = read_csr(arrays, "adj")
     adjacency.eliminate_zeros()
+    adjacency = adjacency.astype(bool) if (adjacency.data == 1).all() else adjacency
     nodes = adjacency.shape[0]
     if adjacency.shape[1] != nodes or nodes == 0:
         raise InputError(f"adj_shape must be square and not empty, but it is {adjacency.shape}")

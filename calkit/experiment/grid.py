@@ -54,7 +54,9 @@ def run_experiment(
         _prepare_folder(store.folder, config)
         for line in (line for sweep in sweeps for line in sweep.executor.source.summary if progress):
             print(line, file=sys.stderr)
+        graphs = {sweep.executor.source.name: sweep.executor.source.description() for sweep in sweeps}
         results = _perform(sweeps, jobs, scheduler, progress)
+        results["graphs"] = graphs
         results |= {"settings": msgspec.to_builtins(config), "versions": _versions()}
         results["plugins"] = registry.described
         write_json(Path(folder, "results.json"), results)

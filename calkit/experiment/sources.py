@@ -38,6 +38,17 @@ class Source:
     def task(self) -> Task:
         return self.data.task
 
+    def description(self) -> str:
+        """For the report: the graph's types and weights, or "" if it has neither."""
+        if (graph := self.data.graph) is None:
+            return ""
+        sentences = ["The edges have weights."] * (graph.merged().weights is not None)
+        if types := graph.types:
+            nodes = ", ".join(f"{name} ({count:,})" for name, count in types.counts.items())
+            edges = ", ".join(f"{' '.join(key)} ({matrix.nnz:,})" for key, matrix in types.relations.items())
+            sentences.append(f"Nodes: {nodes}. Edges: {edges}. The scores are for the type {types.scored}.")
+        return " ".join(sentences)
+
     def split(self, config: Config, run: int) -> Split | None:
         """The run's split, or None where it is left to chance and to the shifts."""
         if self.parts:

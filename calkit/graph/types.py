@@ -34,7 +34,7 @@ class Types(Caching):
     given_features: Mapping[str, Any]
 
     def features(self, node_type: str) -> Tensor | Csr | None:
-        """That type's own, checked when they are first asked for."""
+        """Those of a type that is not the scored one. They are checked when they are first asked for."""
         given, device = self.given_features.get(node_type), next(iter(self.relations.values())).device
         features = self.cached(lambda _: as_features(given), key=("features", node_type))
         return None if features is None else features.to(device)
@@ -109,7 +109,9 @@ def typed(
     ends = {key: as_ends(edges[key], f"edge_index of {key}") for key in sorted(edges)}
     found = _counts(ends, scored, counts, features)
     relations = {key: _matrix(key, ends[key], weights.get(key), found, undirected) for key in ends}
-    return Types(scored, found, relations, dict(features))
+    return Types(
+        scored, found, relations, {name: table for name, table in features.items() if name != scored}
+    )
 
 
 def _require_relations(edges: Any, scored: str, weights: Mapping[Relation, Any]) -> None:

@@ -80,7 +80,13 @@ def _selection(details: Mapping[str, Tensor], experts: int, graph: "Graph | None
     selection: dict[str, Any] = {
         "selected": [_listed(np.bincount(choice, minlength=experts) / len(choice)) for choice in choices]
     }
-    if graph is not None and graph.num_nodes <= SMALL_GRAPH_NODES and graph.num_edges <= SMALL_GRAPH_EDGES:
+    has_own_edges = graph is not None and graph.merged() is graph
+    if (
+        graph is not None
+        and has_own_edges
+        and graph.num_nodes <= SMALL_GRAPH_NODES
+        and graph.num_edges <= SMALL_GRAPH_EDGES
+    ):
         nodes, edges = graph.cached(_drawn_part)
         selection["graph"] = {"nodes": graph.num_nodes, "edges": edges, "expert": choices[0][nodes].tolist()}
     return selection

@@ -79,7 +79,15 @@ def test_run_trains_on_a_typed_graph_and_shifts_it(cli):
     )
     result = cli("run", *EDGES, "--labels", "nodes.npz", "--node-type", "paper", *options, "--out", "out")
     assert result.status == 0 and not json.loads(Path("out/results.json").read_text())["failures"]
-    assert Path("out/report.html").exists()
+    assert "author (79)" in Path("out/report.html").read_text()
+
+
+def test_a_dataset_file_has_weights_unless_the_protocol_is_the_papers():
+    matrix = {"adj_data": [1.0, 4], "adj_indices": [1, 2], "adj_indptr": [0, 1, 2, 2], "adj_shape": [3, 3]}
+    np.savez("mine.npz", labels=[0, 1, 0], **matrix)
+    expected = calkit.Graph([[0, 1], [1, 2]], weights=[1, 4], undirected=True)
+    assert calkit.data.load_dataset("mine.npz").graph.fingerprint == expected.fingerprint
+    assert calkit.data.load_dataset("mine.npz", "paper").graph.weights is None
 
 
 def test_removing_edges_keeps_weights_and_types(papers):

@@ -58,6 +58,8 @@ def test_heterograph():
     graph.nodes["paper"].data["feat"] = X
     converted = Graph.from_dgl(graph, node_type="paper")
     assert converted.fingerprint == EXAMPLE.fingerprint and converted.features.equal(X)
+    graph.edges[WRITES].data["weight"] = torch.tensor([1.0, 2, 4])
+    assert Graph.from_dgl(graph, node_type="paper").types.relations[WRITES].values is not None
 
 
 @pytest.mark.parametrize(

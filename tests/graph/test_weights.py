@@ -99,3 +99,13 @@ def test_pyg_reads_only_what_is_called_a_weight():
     assert Graph.from_pyg(other).weights is Graph.from_pyg(data, weights=False).weights is None
     with pytest.raises(InputError, match="no attribute 'amount'"):
         Graph.from_pyg(data, weights="amount")
+
+
+def test_dgl():
+    dgl = pytest.importorskip("dgl")
+    graph = dgl.graph(tuple(EDGES), num_nodes=5)
+    graph.edata["w"] = WEIGHTS[:, None]
+    assert Graph.from_dgl(graph).weights is None
+    assert Graph.from_dgl(graph, weights="w").fingerprint == EXAMPLE.fingerprint
+    graph.edata["weight"] = WEIGHTS
+    assert Graph.from_dgl(graph).fingerprint == EXAMPLE.fingerprint

@@ -97,6 +97,7 @@ def test_types_in_a_table_of_all_nodes(load):
         (TABLE + "1,author,writes,9,paper\n", "paper", "edges.csv: the node 9 is not among"),
         (TABLE + "1,,writes,1,paper\n", "paper", "empty cell where a type"),
         (TABLE + ",author,writes,1,paper\n", "paper", "empty cell where a node's id"),
+        (TABLE + "1,author,writes,1,Paper\n", "paper", "write them alike"),
         ("0,1\n1,2\n", "paper", "does not say which types"),
     ],
 )

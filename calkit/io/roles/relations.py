@@ -1,6 +1,7 @@
 """The tables of a typed graph: which relation an edge belongs to, and which type a node has."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -46,7 +47,9 @@ def rows_of_type(table: Table | Array, node_type: str | None) -> Table | Array:
     if node_type is None or isinstance(table, Array):
         return table
     for column in table.called(names.NODE_TYPE):
-        is_scored = pc.equal(pc.utf8_trim_whitespace(column.text), to_arrow([node_type])[0])
+        is_scored = pc.equal(
+            pc.utf8_lower(pc.utf8_trim_whitespace(column.text)), to_arrow([node_type.lower()])[0]
+        )
         if pc.any(is_scored).as_py() and column not in table.chosen:
             kept = [
                 replace(other, cells=other.cells.filter(is_scored))
@@ -134,15 +137,21 @@ def _type_of(
 
 def with_names(parts: Sequence[tuple[Relation, EdgeList]]) -> dict[Relation, list[EdgeList]]:
     """Where several files join the same two types, a relation without a name gets that of its file."""
-    keys, found = [key for key, _ in parts], dict[Relation, list[EdgeList]]()
+    files = Counter(key for key, _ in {(key, id(edges.file)) for key, edges in parts})
+    found: dict[Relation, list[EdgeList]] = {}
     for key, edges in parts:
-        is_shared = key[1] == UNNAMED and edges.file.relation is None and keys.count(key) > 1
+        is_shared = key[1] == UNNAMED and edges.file.relation is None and files[key] > 1
         found.setdefault((key[0], edges.file.path.stem, key[2]) if is_shared else key, []).append(edges)
     return found
 
 
 def scored_type(relations: Sequence[Relation], node_type: str | None) -> str:
     types = sorted({name for key in relations for name in key[::2]})
+    for name in types:
+        if len(alike := [other for other in types if names.fold(other) == names.fold(name)]) > 1:
+            raise InputError(
+                f"The edges have the types {listing(alike)}. If those are one, write them alike."
+            )
     if node_type is None and len(types) == 1:
         return types[0]
     if node_type not in types:
