@@ -53,4 +53,6 @@ from .registry.options import Rate as Rate
 from .registry.options import Width as Width
 from .registry.registry import register as register
 from .rules.rule import Rule as Rule
+from .serving.rule_scorer import RuleScorer as RuleScorer
+from .serving.scorer import Scorer as Scorer
 from .utils.progress import progress as progress

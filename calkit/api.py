@@ -8,10 +8,10 @@ from torch.nn import Module
 
 from calkit.calibration.calibrator import Calibrator
 from calkit.calibration.examples import Examples
-from calkit.calibration.loading import load_calibrator
 from calkit.graph import Graph
 from calkit.registry import registry_with
 from calkit.rules.rule import Rule
+from calkit.serving import preparing
 from calkit.task import Task
 from calkit.utils import frames
 
@@ -32,8 +32,8 @@ def loss(spec: str, /, *, plugins: Iterable[Any] = (), **options: Any) -> Module
 
 
 def load(path: str | os.PathLike[str], *, plugins: Iterable[Any] = ()) -> Any:
-    """A saved calibrator or rule. Nothing is unpickled, and nothing that the file names is imported."""
-    return load_calibrator(path, registry_with(plugins))
+    """A saved calibrator, rule or scorer. Nothing is unpickled, nor imported because the file names it."""
+    return preparing.load(path, registry_with(plugins))
 
 
 def cross_validate(

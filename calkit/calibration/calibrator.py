@@ -4,13 +4,14 @@ import dataclasses
 import os
 import warnings
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import Tensor
 from torch.nn import Module
 
 from calkit.calibration.examples import Examples, checked_rows
 from calkit.calibration.file_format import write_file
+from calkit.calibration.mini_batches import size_of, warn_of_a_part
 from calkit.calibration.prediction import Prediction
 from calkit.calibration.prior import read_prior
 from calkit.calibration.problem import Problem
@@ -26,6 +27,9 @@ from calkit.task import Task
 from calkit.utils import frames
 from calkit.utils.memory import require_memory
 from calkit.utils.torch_state import plain_torch, seeded
+
+if TYPE_CHECKING:
+    from calkit.serving.scorer import Scorer
 
 # The keys of `history` under which a fit leaves `moved`, and each expert's gain, as single rows.
 MOVED, GAIN = "moved", "gain of "
@@ -64,6 +68,11 @@ class Calibrator(Configurable):
     def keeps_predictions(self) -> bool:
         """Whether it promises that no prediction changes."""
         return False
+
+    @property
+    def hops(self) -> int | None:
+        """How many edges away a node's output reads; None if it does not say. By default its module's."""
+        return getattr(self.fitted.modules[0], "hops", None)
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -150,6 +159,8 @@ class Calibrator(Configurable):
         epochs = max(len(problem.history.get("stopping", ())) for problem in problems)
         state = Fitted(self.name, task, modules, shapes, first.context.reads, shares, epochs)
         state.edge_weights = not self.released
+        if graph is not None and "graph" in state.reads:
+            state.graph_size = size_of(graph)
         if not task.multilabel:
             state.history = first.history
             state.remember(examples.graph, first.train, first.labels)
@@ -178,6 +189,22 @@ class Calibrator(Configurable):
         was fitted, both are remembered. `prior` has the class shares here, if they are not those of the
         calibration nodes; "estimate" finds them from the predictions. `pairs` are as in `fit`.
         """
+        arguments = {"probs": probs, "train": train, "known": known, "prior": prior, "pairs": pairs}
+        return self.applied(graph, logits, **arguments)[0]
+
+    def applied(
+        self,
+        graph: Graph | None,
+        logits: Any,
+        *,
+        probs: Any = None,
+        train: Any = None,
+        known: Any = None,
+        prior: Any = None,
+        pairs: Any = None,
+        keep: bool = False,
+    ) -> tuple[Prediction, Tensor, list[Context]]:
+        """`predict`, with the checked scores and the contexts. If `keep`, those get what new nodes read."""
         state, given = self.fitted, logits if probs is None else probs
         scores = state.task.read_scores(logits, probs)
         (known,), (train,) = frames.aligned(given, known=known), frames.aligned_nodes(given, train=train)
@@ -188,14 +215,33 @@ class Calibrator(Configurable):
             graph, links = checked_rows(graph, pairs, scores, given)
             contexts = state.contexts(graph, scores, train, known, links)
             self._require_memory(state.shapes, state.for_module(contexts[0]), "Applying")
+            for context in contexts if keep else ():
+                state.for_module(context).kept = {}
             outputs = state.outputs(contexts)
+            if graph is not None and state.graph_size is not None:
+                warn_of_a_part(self.name, graph, state.graph_size)
             if priors is not None:
                 outputs, prior = state.under_prior(outputs, contexts, priors)
-        return Prediction(state.task, scores, state.task.join(outputs), prior)
+        return Prediction(state.task, scores, state.task.join(outputs), prior), scores, contexts
 
     def predict_proba(self, graph: Graph | None, logits: Any = None, **arguments: Any) -> Tensor:
         """[N, K] calibrated probabilities: `predict(...).probs`."""
         return self.predict(graph, logits, **arguments).probs
+
+    def prepare(
+        self,
+        graph: Graph | None,
+        logits: Any = None,
+        *,
+        probs: Any = None,
+        train: Any = None,
+        known: Any = None,
+        prior: Any = None,
+    ) -> "Scorer":
+        """One pass, as in `predict`. The scorer then answers for the graph's nodes, and for new ones."""
+        from calkit.serving.preparing import scorer_of
+
+        return scorer_of(self, graph, logits, prior, probs=probs, train=train, known=known)
 
     def save(self, path: str | os.PathLike[str], *, embed_labels: bool = False) -> None:
         """Writes one safetensors file, whole or not at all. It holds no labels unless `embed_labels`."""

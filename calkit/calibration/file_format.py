@@ -18,6 +18,7 @@ from calkit.utils.files import atomic_path
 FORMAT = 1
 WEIGHTS = "module."  # what the names of the module's tensors begin with
 RULE = "rule."  # likewise for a rule's
+SCORER = "scorer."  # and for a scorer's
 
 
 class _Version(msgspec.Struct):
@@ -45,6 +46,19 @@ class SavedRule(msgspec.Struct):
     group_names: list[str]
 
 
+class SavedScorer(msgspec.Struct):
+    """What a scorer knows of its graph, and so asks of new nodes. `features` is 0 if it reads none."""
+
+    nodes: Annotated[int, msgspec.Meta(ge=1, le=checks.MAX_NODES)]
+    reads_graph: bool
+    typed: bool
+    features: Annotated[int, msgspec.Meta(ge=0)] = 0
+    sparse: bool = False
+    reads_weights: bool = False
+    weighted: bool = False
+    usual_weight: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+
+
 class Manifest(_Version):
     calibrator: str
     options: dict[str, Any]
@@ -62,6 +76,8 @@ class Manifest(_Version):
     class_shares: list[list[Annotated[float, msgspec.Meta(gt=0, le=1)]]] | None = None
     rule: SavedRule | None = None
     edge_weights: bool = False
+    graph_size: tuple[int, int] | None = None
+    scorer: SavedScorer | None = None
 
 
 def write_file(path: str | os.PathLike[str], fields: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -107,7 +123,9 @@ def read_file(path: Path) -> tuple[Manifest, dict[str, Tensor]]:
                     f"It has format version {version}, and this calkit reads {FORMAT}. Upgrade calkit."
                 )
             manifest = msgspec.json.decode(text, type=Manifest)
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            mapped = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # A scorer's tables stay mapped, so that all processes that load it share their memory.
+            tensors = {name: t if name.startswith(SCORER) else t.clone() for name, t in mapped.items()}
     except (msgspec.MsgspecError, RecursionError) as error:
         raise InputError(f"Its manifest is damaged: {error}.") from error
     except (safetensors.SafetensorError, OSError) as error:

@@ -26,13 +26,18 @@ _TENSOR_OVERHEAD = 100  # in numbers, so that countless empty tensors are stoppe
 
 def load_calibrator(path: str | os.PathLike[str], registry: Registry) -> Any:
     """A `Calibrator` or, if the file holds one, a `Rule`."""
+    return load_file(path, registry)[0]
+
+
+def load_file(path: str | os.PathLike[str], registry: Registry) -> tuple[Any, Manifest, dict[str, Tensor]]:
+    """The same, with all that the file holds."""
     try:
         manifest, tensors = read_file(Path(path))
         model = restore_calibrator(manifest, tensors, registry)
         if (saved := manifest.rule) is None:
-            return model
+            return model, manifest, tensors
         rule = registry.recreate("rule", saved.name, saved.options, saved.arguments)
-        return rule.restore(model, saved, tensors)
+        return rule.restore(model, saved, tensors), manifest, tensors
     except InputError as error:
         kind = PluginError if isinstance(error, PluginError) else InputError
         raise kind(f"Cannot load {path}. {error}") from error
@@ -64,6 +69,7 @@ def restore_calibrator(manifest: Manifest, tensors: dict[str, Tensor], registry:
         raise InputError(f"Its weights do not fit {model.name}; has the plugin changed? {cause}") from error
     state.fingerprint, state.feature_fingerprint = manifest.fingerprint, manifest.feature_fingerprint
     state.edge_weights = manifest.edge_weights
+    state.graph_size = manifest.graph_size
     state.train, state.known = tensors.get("train"), tensors.get("known")
     model.state, model.metadata = state, manifest.metadata
     return model

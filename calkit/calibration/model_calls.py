@@ -52,6 +52,15 @@ def _attributes(data: Any) -> dict[str, Any]:
     return found | {f"{name}_dict": values for name, values in found.items()}
 
 
+def needs_several(model: nn.Module) -> bool:
+    """Whether it has several required parameters, so that it cannot take a `Data` alone."""
+    return sum(each.default is each.empty for each in _named_parameters(_unwrapped(model))) > 1
+
+
+def takes(model: nn.Module, name: str) -> bool:
+    return any(parameter.name == name for parameter in _named_parameters(_unwrapped(model)))
+
+
 def _named_parameters(model: nn.Module) -> list[inspect.Parameter]:
     if isinstance(model, torch.jit.ScriptModule):
         kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty

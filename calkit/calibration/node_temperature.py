@@ -95,6 +95,7 @@ class _Scaled(Module):
         super().__init__()
         self.name, self.network, self.scale = name, network, scale
         self.replayable = is_replayable(network)
+        self.hops = getattr(network, "hops", None)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.scale(batch.logits, unmixed(f"of {self.name}", self.network, batch))

@@ -12,12 +12,21 @@ from torch import Tensor, nn
 from calkit.calibration.calibrator import Calibrator
 from calkit.calibration.file_format import encoded
 from calkit.calibration.loading import load_calibrator
-from calkit.calibration.model_calls import Call, arguments_from, evaluated, scores_in
+from calkit.calibration.mini_batches import (
+    WholeGraph,
+    features_among,
+    ids_of_batch,
+    refusal,
+    store_among,
+    weights_version,
+)
+from calkit.calibration.model_calls import Call, arguments_from, evaluated, needs_several, scores_in, takes
 from calkit.errors import InputError
 from calkit.graph import Graph
 from calkit.graph.convert import is_hetero_data, is_pyg_data, labelled_nodes
 from calkit.registry import default_registry
 from calkit.task import Task
+from calkit.utils import checks
 
 
 class CalibratedModel(nn.Module):
@@ -27,9 +36,11 @@ class CalibratedModel(nn.Module):
     shape. With `probs`, the model returns probabilities and so does this. `graph` is for a model whose
     arguments do not hold its edges or their weights. A `calkit.Rule` may stand for the calibrator, and adds
     `decide`. A model of a typed graph that returns a dict still does, with `node_type`'s entry calibrated.
+    On a mini-batch with `n_id`, it gives the whole graph's answers.
     """
 
     rule: Any = None
+    _whole: WholeGraph | None = None
 
     def __init__(
         self,
@@ -46,7 +57,13 @@ class CalibratedModel(nn.Module):
         self.training = False
         self.register_load_state_dict_pre_hook(_allow_no_calibrator)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle does not take the whole graph's data along."""
+        return {name: value for name, value in super().__getstate__().items() if name != "_whole"}
+
     def _use(self, method: Any) -> None:
+        if self._whole is not None:
+            self._whole.version = None
         self.rule = method if _is_rule(method) else None
         self.calibrator: Calibrator = method.calibrator if self.rule else method
 
@@ -65,34 +82,99 @@ class CalibratedModel(nn.Module):
                 (path := Path(folder, "checkpoint")).write_bytes(state.cpu().numpy().tobytes())
                 self._use(load_calibrator(path, self.calibrator.registry))
 
-    def _outputs(self, args: Any, kwargs: dict[str, Any]) -> tuple[Graph | None, dict[str, Any], Any]:
-        """The graph among the model's arguments, its scores and any pairs as keywords, and its output."""
+    def _run(self, args: Any, kwargs: dict[str, Any]) -> tuple[Call, Tensor, Any]:
+        """The call, its scores, and the model's whole output."""
         whole = evaluated(self.model, args, kwargs)
-        role = "probs" if self.probs else "logits"
-        output = Task.of(self.calibrator.multilabel).merged(scores_in(whole, self.node_type), role)
+        output = Task.of(self.calibrator.multilabel).merged(scores_in(whole, self.node_type), self._role)
         call = Call(self.model, args, kwargs, self.calibrator.fitted.edge_weights, self.node_type)
-        pairs, nodes = None, len(output)
+        return call, output, whole
+
+    def _inputs(self, call: Call, output: Tensor) -> dict[str, Any]:
+        """The graph among the model's arguments, its scores and any pairs, as keywords of `predict`."""
+        inputs, nodes = {self._role: output}, len(output)
         if self.calibrator.shapes.pairs:
-            pairs, nodes = call.take_pairs(len(output), self.graph)
-        return call.graph(nodes, self.graph), {role: output, "pairs": pairs}, whole
+            inputs["pairs"], nodes = call.take_pairs(len(output), self.graph)
+        return inputs | {"graph": call.graph(nodes, self.graph)}
+
+    @property
+    def _role(self) -> str:
+        return "probs" if self.probs else "logits"
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes the model's arguments for a whole graph, and the keywords of `prepare`; returns the scorer.
+
+        Mini-batches are then looked up in that graph. `calibrate_model` sees to this for its own.
+        """
+        options = {name: kwargs.pop(name) for name in self._keywords if name in kwargs}
+        return self._prepared(*self._unpacked(args, kwargs), options)
+
+    @property
+    def _keywords(self) -> tuple[str, ...]:
+        return ("train", "known", "prior", *(("held_out", "groups") if self.rule else ()))
+
+    def _prepared(self, args: Any, kwargs: dict[str, Any], options: dict[str, Any]) -> Any:
+        call, output, _ = self._run(args, kwargs)
+        graph = call.graph(len(output), self.graph)
+        scorer = (self.rule or self.calibrator).prepare(graph, **{self._role: output}, **options)
+        self._whole = WholeGraph(args, kwargs, len(output), options, scorer, weights_version(self.model))
+        return scorer
+
+    def _unpacked(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """A `Data` alone stands for the arguments of a model that needs several."""
+        is_data = len(args) == 1 and not kwargs and store_among(args, self.node_type) is not None
+        return (
+            arguments_from(args[0], self.model) if is_data and needs_several(self.model) else (args, kwargs)
+        )
+
+    def _called(self, args: Any, kwargs: dict[str, Any]) -> tuple[Call, Tensor, Any, Any]:
+        """`_run`, and the batch's ids in the whole graph if it has any."""
+        store = store_among([*args, *kwargs.values()], self.node_type)
+        ids = None if takes(self.model, "n_id") else kwargs.pop("n_id", None)
+        call, output, whole = self._run(*self._unpacked(args, kwargs))
+        if ids is None:
+            ids = ids_of_batch(call.named.get("n_id"), store, len(output))
+        return call, output, whole, None if self.calibrator.shapes.pairs else ids
+
+    def _scorer_for(self, call: Call, rows: int, ids: Any, own: dict[str, Any]) -> Any:
+        """None if the call stands alone: it has no ids, or brings its own labels, or no graph is read."""
+        if ids is None or any(value is not None for name, value in own.items() if name != "prior"):
+            return None
+        ids, whole = checks.as_integers(ids, "n_id"), self._whole
+        if ids.shape != (rows,):
+            raise InputError(f"n_id has the shape {list(ids.shape)}, but the model returned {rows} rows.")
+        features = features_among(call.arguments, self.node_type, rows)
+        reason = whole.mismatch(ids, features, self.node_type) if whole else "no whole graph is at hand"
+        if whole is None or reason:
+            if self.rule is None and "graph" not in self.calibrator.fitted.reads:
+                return None
+            raise refusal(reason or "")
+        is_current = whole.version == weights_version(self.model)
+        scorer = whole.scorer if is_current else self._prepared(whole.args, whole.kwargs, whole.options)
+        return scorer if own["prior"] is None else scorer.under_prior(own["prior"])
 
     def decide(self, *args: Any, **kwargs: Any) -> Tensor:
-        """Takes the arguments of the model and the keywords of its rule's `decide`."""
+        """Takes the arguments of the model, the keywords of its rule's `decide`, and `n_id`."""
         if self.rule is None:
             raise InputError('This model has no rule. Make it with calibrate_model(..., rule="sets").')
-        own = {name: kwargs.pop(name, None) for name in ("train", "known", "held_out", "groups", "prior")}
-        graph, scores, _ = self._outputs(args, kwargs)
-        return self.rule.decide(graph, **scores, **own)
+        own = {name: kwargs.pop(name, None) for name in self._keywords}
+        call, output, _, ids = self._called(args, kwargs)
+        if (scorer := self._scorer_for(call, len(output), ids, own)) is not None:
+            return scorer.decide(ids).to(output.device)
+        return self.rule.decide(**self._inputs(call, output), **own)
 
     def forward(
         self, *args: Any, train: Any = None, known: Any = None, prior: Any = None, **kwargs: Any
     ) -> Any:
-        """`train`, `known` and `prior` go to the calibrator, as in its `predict`."""
-        graph, scores, whole = self._outputs(args, kwargs)
-        output, _ = scores.values()
-        result = (self.rule or self.calibrator).predict(
-            graph, train=train, known=known, prior=prior, **scores
-        )
+        """`train`, `known` and `prior` go to the calibrator, as in its `predict`.
+
+        A mini-batch's `n_id` is taken from a `Data` among the arguments, or from that keyword.
+        """
+        call, output, whole, ids = self._called(args, kwargs)
+        own = {"train": train, "known": known, "prior": prior}
+        if (scorer := self._scorer_for(call, len(output), ids, own)) is not None:
+            result = scorer.predict(ids)
+        else:
+            result = (self.rule or self.calibrator).predict(**self._inputs(call, output), **own)
         calibrated = self._in_form_of(output, result.logits.to(output.device))
         return {**whole, self.node_type: calibrated} if isinstance(whole, Mapping) else calibrated
 
@@ -182,6 +264,7 @@ def calibrate_model(
     method.fit(call.graph(rows, edges), labels=store.y, multilabel=multilabel, **nodes, **scores)
     calibrated = CalibratedModel(model, method, probs=probs, graph=edges, node_type=node_type)
     calibrated.calibrator.fitted.edge_weights &= edge_weights
+    calibrated._whole = WholeGraph(args, kwargs, rows, {})
     return calibrated
 
 

@@ -40,6 +40,7 @@ class Fitted:
     known: Tensor | None = None
     feature_fingerprint: str | None = None
     edge_weights: bool = True  # whether it reads them; paper presets and files from calkit 0.1.0 do not
+    graph_size: tuple[int, int] | None = None  # the fitted graph's nodes and edges, if it reads one
 
     @property
     def module(self) -> Module:
@@ -78,6 +79,7 @@ class Fitted:
             "fingerprint": self.fingerprint,
             "feature_fingerprint": self.feature_fingerprint,
             "edge_weights": self.edge_weights,
+            "graph_size": self.graph_size,
         }
         extra = {"train": self.train, "known": self.known if embed_labels else None}
         kept = {name: tensor for name, tensor in extra.items() if tensor is not None}
@@ -180,7 +182,8 @@ class Fitted:
             "train": f"{name} uses the classifier's training nodes, and {reason}. "
             "Pass them as train= (--train).",
             "known": f"{name} uses the known labels of neighbours, and {unknown}. "
-            "Pass them as known= (--known), with -1 where a label is unknown.",
+            "Pass them as known= (--known), with -1 where a label is unknown."
+            + ("" if same else " For a mini-batch, see prepare and n_id= in docs/serving.md."),
         }
         if train is not None:
             train = checks.as_nodes(train, len(logits), "train", allow_empty=True).to(logits.device)

@@ -86,6 +86,8 @@ def apply(
     elif suspects is None:
         raise InputError("Pass --out FILE, --suspects N, or both.")
     loaded = calkit.load(model, plugins=plugins or ())
+    if isinstance(loaded, calkit.Scorer):
+        raise InputError(f"{model} is a scorer, for use in Python. Pass the calibrator's own file.")
     rule, calibrator = (loaded, loaded.calibrator) if isinstance(loaded, calkit.Rule) else (None, loaded)
     with blaming(model):
         if rule is None and (held_out or groups):

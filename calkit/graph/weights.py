@@ -11,7 +11,7 @@ from calkit.ops.csr import Csr
 from calkit.utils.checks import as_tensor
 
 NAMES = ("edge_weight", "edge_weights", "weight", "weights")  # only what is called so is taken for weights
-_HEAVIEST = 1e12  # times the usual weight, so that products of degrees stay within float32
+HEAVIEST = 1e12  # times the usual weight, so that products of degrees stay within float32
 
 
 def as_edge_weights(weights: Any, edges: Tensor, where: str = "") -> np.ndarray:
@@ -61,7 +61,7 @@ def usual_weight(matrix: Any) -> float:
 def in_units(matrix: Any, unit: float) -> Csr:
     """If all entries equal the unit, no values are kept, exactly as for a graph without weights."""
     matrix.sort_indices()
-    values = (matrix.data / unit).clip(np.finfo(np.float32).tiny, _HEAVIEST).astype(np.float32)
+    values = (matrix.data / unit).clip(np.finfo(np.float32).tiny, HEAVIEST).astype(np.float32)
     return Csr(matrix.indptr, matrix.indices, matrix.shape[1], None if (values == 1).all() else values)
 
 

@@ -49,7 +49,7 @@ class Batch(Caching):
         self.penalties: list[Tensor] = []  # added to the loss of this pass
         self.details: dict[str, Tensor] = {}  # [rows, ...] tensors for `Prediction.details`
         self.tracked: dict[str, Tensor] = {}  # small tensors for `Calibrator.history`
-        self.kept: dict[str, Tensor] | None = None  # in the pass of `prepare`, what new nodes will read
+        self.kept = context.kept if once else None  # in the pass of `prepare`, what new nodes will read
         self._neighbourhood, self._stores_shared = Neighbourhood(context, [rows]), False
 
     @classmethod

@@ -63,6 +63,7 @@ class Context(Caching):
     ) -> None:
         self.logits, self.has_graph = logits, graph is not None
         self.reads: set[str] = set()
+        self.kept: dict[str, Tensor] | None = None  # see `Batch.keep`
         self._given = {"graph": graph, "train": train, "known": known, "pairs": pairs}
         self._missing = {
             "graph": _NO_GRAPH if pairs is None else "This calibrator is for nodes, but the rows are pairs.",
@@ -99,6 +100,16 @@ class Context(Caching):
         )
         context.reads = self.reads
         return context
+
+    def of_whole_graph(self, name: str, compute: Callable[[], Tensor]) -> Tensor:
+        """compute(): a scalar, or a table with a row per node, that reads farther than the module's `hops`.
+
+        Around a new node it is what `prepare` found, and the node's own row is the mean of its neighbours'.
+        """
+        values = compute()
+        if self.kept is not None:
+            self.kept[name] = values
+        return values
 
     def adapt(self, module: Module) -> None:
         """Lets each part of `module` that has `adapt(context)` take its statistics from this data."""

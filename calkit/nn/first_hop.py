@@ -33,7 +33,7 @@ class FirstHop(Module):
 class GCNExpert(Module):
     """Two graph convolutions on `inputs`, with ReLU and dropout between: a `FirstHop` and a `LastHop`."""
 
-    replayable = True
+    replayable, hops = True, 2
 
     def __init__(self, inputs: Sequence[Input], hidden: int, outputs: int, dropout: float = 0.0) -> None:
         super().__init__()

@@ -67,6 +67,8 @@ class Mixture(Module):
         self.counts = [count_of(module) for _, module in experts]
         self.expert_names = [each for name, module in experts for each in _names(name, module)]
         self.replayable = all(map(is_replayable, [*self.experts, gate]))
+        reaches = [getattr(part, "hops", None) for part in (*self.experts, gate)]
+        self.hops = None if None in reaches else max(hops or 0 for hops in reaches)
         self._left_out: str | None = None
 
     @contextmanager

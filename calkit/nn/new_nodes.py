@@ -30,4 +30,4 @@ class NewNodes:
 
     def total(self, values: Tensor) -> Tensor:
         """[M, width]: for each new node, the sum of [E, width] `values` over its edges."""
-        return values.new_zeros(len(self.logits), values.shape[1]).index_add_(0, self.owners, values)
+        return values.new_zeros(self.logits.shape[0], values.shape[1]).index_add_(0, self.owners, values)

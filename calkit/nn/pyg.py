@@ -18,12 +18,15 @@ class PyGExpert(Module):
     """Makes an expert of any module `(x, edge_index) -> [N, shapes.outputs]`.
 
     `x(context)` is computed once, and made dense. `edge_index` includes the graph's self loops. A module
-    whose `forward` names `edge_weight` gets the graph's weights too, if it has any.
+    whose `forward` names `edge_weight` gets the graph's weights too, if it has any. `hops` is how far it
+    reads, which lets it score new nodes.
     """
 
-    def __init__(self, layers: Module, x: Callable[[Context], Tensor | Csr] = centred_logits) -> None:
+    def __init__(
+        self, layers: Module, x: Callable[[Context], Tensor | Csr] = centred_logits, hops: int | None = None
+    ) -> None:
         super().__init__()
-        self.layers, self.x = layers, x
+        self.layers, self.x, self.hops = layers, x, hops
 
     def adapt(self, context: Context) -> None:
         """Layers with -1 input channels make their weights in the first pass, which must precede training."""

@@ -155,6 +155,7 @@ class Request:
             graph, self.logits, train=self.train, known=self.known, prior=prior, pairs=self.pairs
         )
 
-    def candidates(self, model: Calibrator) -> Candidates:
+    def candidates(self, model: Calibrator, prediction: Prediction | None = None) -> Candidates:
         names = model.metadata.get("class_names") or list(map(str, range(self.logits.shape[1])))
-        return Candidates(self.predict(model), self.graph, self.logits, names, self.groups, self.group_names)
+        prediction = prediction or self.predict(model)
+        return Candidates(prediction, self.graph, self.logits, names, self.groups, self.group_names)

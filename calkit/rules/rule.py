@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
@@ -29,6 +29,9 @@ from calkit.rules.state import RuleState
 from calkit.task import Task
 from calkit.utils import frames
 from calkit.utils.torch_state import plain_torch
+
+if TYPE_CHECKING:
+    from calkit.serving.rule_scorer import RuleScorer
 
 Share = Annotated[float, msgspec.Meta(gt=0, lt=1)]
 
@@ -89,6 +92,11 @@ class Rule(Configurable):
     @property
     def needs_groups(self) -> bool:
         return False
+
+    @property
+    def hops(self) -> int | None:
+        """How many edges away `choose` reads. With None, it can decide on new nodes if it reads no graph."""
+        return None
 
     @property
     def per_class(self) -> bool:
@@ -191,24 +199,49 @@ class Rule(Configurable):
         The held-out nodes' labels in `known` never reach the calibrator. They set the thresholds again if
         the graph or the predictions have changed. `held_out` names those nodes, or fresh ones, here.
         """
-        state, model = self.fitted, self.calibrator
-        self._require_prior_allowed(prior)
+        self.require_prior_allowed(prior)
         request = Request.of(self, graph, logits, probs, train, known, pairs).with_groups_here(self, groups)
+        decision, request = self.decision_on(request, held_out, lambda given: given.predict(self.calibrator))
+        if prior is None:
+            return decision
+        prediction = request.predict(self.calibrator, prior)
+        return replace(decision, prediction=prediction, probs=prediction.probs)
+
+    def prepare(
+        self,
+        graph: Graph | None,
+        logits: Any = None,
+        *,
+        probs: Any = None,
+        train: Any = None,
+        known: Any = None,
+        held_out: Any = None,
+        groups: Any = None,
+        prior: Any = None,
+    ) -> "RuleScorer":
+        """One pass, as in `apply`. The scorer then decides for the graph's nodes, and for new ones."""
+        from calkit.serving.preparing import require_nodes, rule_scorer_of
+
+        require_nodes(self.calibrator)
+        request = Request.of(self, graph, logits, probs, train, known, None).with_groups_here(self, groups)
+        return rule_scorer_of(self, request, held_out, prior)
+
+    def decision_on(
+        self, request: Request, held_out: Any, predict: Callable[[Request], Prediction]
+    ) -> tuple[Decision, Request]:
+        """Also returns the request as `predict` got it: without the held-out nodes' labels."""
+        state = self.fitted
         with plain_torch(request.logits.device):
             held, labels = request.held_out(self, held_out)
             request = request.without(held)
-            candidates = request.candidates(model)
+            candidates = request.candidates(self.calibrator, predict(request))
             if held_out is None and state.still_holds(candidates):
                 certificate = state.certificate_on(request.logits.device)
             else:
                 certificate = self._certified(candidates, *request.require_labels(self, held, labels))
-            decision = self._decided(candidates, certificate, request.given)
-        if prior is None:
-            return decision
-        prediction = request.predict(model, prior)
-        return replace(decision, prediction=prediction, probs=prediction.probs)
+            return self._decided(candidates, certificate, request.given), request
 
-    def _require_prior_allowed(self, prior: Any) -> None:
+    def require_prior_allowed(self, prior: Any) -> None:
         if prior is not None and not self.per_class:
             raise InputError(
                 f"{self.name} takes no prior: its guarantee is for the class shares of the held-out nodes. "
@@ -216,14 +249,17 @@ class Rule(Configurable):
                 "any: a recall, or coverage by class."
             )
 
-    def _decided(self, candidates: Candidates, certificate: Certificate, given: Any) -> Decision:
+    def chosen_among(self, candidates: Candidates, certificate: Certificate) -> Tensor:
         chosen = self.choose(candidates, certificate.thresholds)
         shape = candidates.probs.shape[: 2 if self.form == "sets" else 1]
         if not (isinstance(chosen, Tensor) and chosen.dtype == torch.bool and chosen.shape == shape):
             raise PluginError(f"{self.name}.choose must return a bool tensor of the shape {list(shape)}.")
+        return chosen
+
+    def _decided(self, candidates: Candidates, certificate: Certificate, given: Any) -> Decision:
         return Decision(
             form=self.form,
-            chosen=chosen,
+            chosen=self.chosen_among(candidates, certificate),
             probs=candidates.probs,
             task=candidates.prediction.task,
             graph=candidates.graph,

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 import calkit
-from calkit import Batch, Context, Csr, Problem, Rate, Shapes
+from calkit import Batch, Context, Csr, NewNodes, Problem, Rate, Shapes
 from calkit_plugins.evidence.stacking import Group, Targets, blend, floored, stack
 from calkit_plugins.sources.known_labels import FOLDS, KnownLabels
+from calkit_plugins.sources.star import Star
 
 _LARGEST_SCALE = 1000  # beyond it no error has arrived, and the method leaves the row unscaled
 
@@ -29,23 +30,45 @@ class Propagation:
             values = torch.add(restart, matrix @ values, alpha=alpha).clamp_(lowest, 1)
         return values
 
-    def __call__(self, matrix: Csr, probs: Tensor, known: Tensor) -> Tensor:
+    def __call__(self, matrix: Csr, probs: Tensor, known: Tensor, keep: Callable[..., None]) -> Tensor:
         """Spreads the errors at known nodes and adds them, at their usual size; then spreads the labels."""
         seen, labels = (known >= 0)[:, None], one_hot(known.clamp(min=0), probs.shape[1]).float()
         errors = (labels - probs) * seen
-        spread = self.spread(matrix, errors, self.correction, -1)
-        scale = errors.abs().sum() / seen.sum().clamp(min=1) / spread.abs().sum(1, keepdim=True)
-        corrected = probs + torch.where(scale <= _LARGEST_SCALE, scale, 1) * spread
-        return self.spread(matrix, torch.where(seen, labels, corrected), self.smoothing, 0)
+        spread, size = (
+            self.spread(matrix, errors, self.correction, -1),
+            errors.abs().sum() / seen.sum().clamp(min=1),
+        )
+        smoothed = self.spread(
+            matrix, torch.where(seen, labels, _corrected(probs, spread, size)), self.smoothing, 0
+        )
+        keep(errors=spread, size=size, smoothed=smoothed)
+        return smoothed
+
+    def at_new_nodes(self, new: NewNodes, probs: Tensor) -> Tensor:
+        """Log-probabilities, from where both phases settle if only the neighbours respond."""
+        star = Star(new)
+        errors = star.settled(0 * probs, new.at_neighbours("errors"), self.correction)
+        corrected = _corrected(probs, errors, new.kept["size"])
+        return _logs(star.settled(corrected, new.at_neighbours("smoothed"), self.smoothing).clamp_(0, 1))
 
     def log_probs(self, batch: Batch, probs: Tensor) -> Tensor:
         """Known labels are split into folds, and a known row's result leaves out its own fold."""
         known, scores = batch.context.known, torch.empty_like(batch.logits)
         fold = torch.where(known >= 0, KnownLabels(batch).folds, FOLDS)
-        for part in batch.take(fold).unique():
-            spread = self(batch.graph.normalized, probs, known.masked_fill(fold == part, -1))
+        parts = set(batch.take(fold).unique().tolist()) | (set() if batch.kept is None else {FOLDS})
+        for part in sorted(parts):  # that of the unknown nodes is last, so its tables are the ones kept
+            spread = self(batch.graph.normalized, probs, known.masked_fill(fold == part, -1), batch.keep)
             scores = torch.where(batch.take(fold == part)[:, None], batch.take(spread), scores)
-        return (scores + 1e-6).log().log_softmax(1)
+        return _logs(scores)
+
+
+def _corrected(probs: Tensor, errors: Tensor, size: Tensor) -> Tensor:
+    scale = size / errors.abs().sum(1, keepdim=True)
+    return probs + torch.where(scale <= _LARGEST_SCALE, scale, 1) * errors
+
+
+def _logs(scores: Tensor) -> Tensor:
+    return (scores + 1e-6).log().log_softmax(1)
 
 
 class Smoothed(torch.nn.Module):
@@ -67,7 +90,13 @@ class Smoothed(torch.nn.Module):
         return batch.take(log_probs), self.propagation.log_probs(batch, log_probs.exp())
 
     def forward(self, batch: Batch) -> Tensor:
-        own, smoothed = self.columns(batch, self.temperature)
+        return self.weighed(*self.columns(batch, self.temperature))
+
+    def at_new_nodes(self, new: NewNodes) -> Tensor:
+        own = (new.logits / self.temperature).log_softmax(1)
+        return self.weighed(own, self.propagation.at_new_nodes(new, own.exp()))
+
+    def weighed(self, own: Tensor, smoothed: Tensor) -> Tensor:
         return blend(own + self.weight[0] * floored(own) + self.weight[1] * smoothed, own, self.trust)
 
     def fit(self, problem: Problem, temperature_of: Callable[[Problem], Tensor]) -> None:
@@ -89,6 +118,9 @@ class ReleasedSmoothed(Smoothed):
 
     def forward(self, batch: Batch) -> Tensor:
         return self.columns(batch, 1.0)[1] / self.temperature
+
+    def at_new_nodes(self, new: NewNodes) -> Tensor:
+        return self.propagation.at_new_nodes(new, new.logits.softmax(1)) / self.temperature
 
     def fit(self, problem: Problem, temperature_of: Callable[[Problem], Tensor]) -> None:
         smoothed = self.columns(problem.batch(problem.calibration), 1.0)[1]

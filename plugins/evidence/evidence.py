@@ -101,13 +101,11 @@ class Weighing(torch.nn.Module):
         return out, confidence, doubts
 
     def at_new_nodes(self, new: NewNodes) -> Tensor:
-        log_probs = posterior = rescaled(self.temperature, self.bias, new.logits)
-        support = new.kept["support"] if self.sources else log_probs.new_ones(())
-        if self.sources:
-            joined = Newcomers(new, log_probs)
-            scores = [column for source in self.sources for column in source.at_new(joined)]
-            logits, free = self.weighed(log_probs, joined.degree, scores), self.label_free(scores)
-            posterior = self._blended(new.kept["edge_support"], logits, support, log_probs, *free)
+        log_probs, support = rescaled(self.temperature, self.bias, new.logits), new.kept["support"]
+        joined = Newcomers(new, log_probs)
+        scores = [column for source in self.sources for column in source.at_new(joined)]
+        logits, free = self.weighed(log_probs, joined.degree, scores), self.label_free(scores)
+        posterior = self._blended(new.kept["edge_support"], logits, support, log_probs, *free)
         out, new.details["confidence"] = self._concluded(posterior, new.logits, support)
         return out
 

@@ -14,7 +14,7 @@ from calkit_plugins.gets.inputs import Structure, inputs_for
 class _Stack(torch.nn.Module):
     """A first layer on the inputs, then the `later` linear maps, of which the last gives the outputs."""
 
-    maps_per_layer = 1
+    maps_per_layer, reads_edges = 1, True
     replayable = True
 
     def __init__(
@@ -36,7 +36,7 @@ class _Stack(torch.nn.Module):
         if not found:
             raise calkit.InputError(f"The experts' inputs are {list(inputs)}, but the graph has no features.")
         self.names = ["+".join(group) for group in found]
-        self.count, self.dropout = len(found), dropout
+        self.count, self.dropout, self.hops = len(found), dropout, layers * self.reads_edges
         widths = [hidden] * (layers * self.maps_per_layer - 1) + [shapes.outputs]
         self.first = InputLayer([list(group.values()) for group in found], widths[0])
         self.bias = torch.nn.Parameter(torch.zeros(self.first.columns))
@@ -119,6 +119,8 @@ class GIN(_Stack):
 
 class MLP(_Stack):
     """A perceptron on each node's own inputs."""
+
+    reads_edges = False
 
     def forward(self, batch: Batch) -> Tensor:
         terms = [term._replace(left=batch.select(term.left)) for term in self.first(batch.context)]

@@ -15,7 +15,7 @@ Routing = tuple[Tensor, Tensor, Tensor]
 class _LinearGate(torch.nn.Module):
     """Scores that are linear in u = [P x + c, z], and start at zero."""
 
-    replayable = True
+    replayable, hops = True, 0
 
     def __init__(self, shapes: Shapes, columns: int, feature_width: int, preset: str | None) -> None:
         super().__init__()

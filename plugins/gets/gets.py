@@ -45,6 +45,11 @@ class GatedScaling(torch.nn.Module):
         self.replayable = mixture is None or mixture.replayable
         self.skips_unused_experts = False
 
+    @property
+    def hops(self) -> int | None:
+        gated = 0 if self.mixture is None else self.mixture.hops
+        return gated if gated is None or self.shared is None else max(gated, self.shared.hops)
+
     def forward(self, batch: Batch) -> Tensor:
         t = self._mixed(batch)
         if self.shared is None:

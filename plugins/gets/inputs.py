@@ -88,7 +88,7 @@ def inputs_for(preset: str | None) -> type[Inputs]:
 
 
 def _centralities(context: Context) -> Tensor:
-    return context.graph.cached(centralities)
+    return context.of_whole_graph("centralities", lambda: context.graph.cached(centralities))
 
 
 NAMED: dict[str, Callable[[Inputs], Input | None]] = {

@@ -22,6 +22,7 @@ _FEW_MISTAKES = 5  # they alone limit the sharpening, so with this many only hal
 
 class SharedExperts(torch.nn.Module):
     weight: Tensor
+    hops = 2  # those of the signal `agreement`
 
     def __init__(self, names: list[str], shapes: Shapes) -> None:
         super().__init__()
@@ -42,6 +43,7 @@ class SharedExperts(torch.nn.Module):
         for signal, weight in zip(self.signals, weights, strict=True):
             exponents += signal.times(answers, weight)
             trust = trust.minimum(signal.trust(answers))
+        trust = context.of_whole_graph("trust", trust.clone)
         return _scale(trust * exponents)[:, None], trust
 
     def fit(self, problem: Problem, temperature: Tensor) -> dict[str, float]:

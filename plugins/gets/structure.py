@@ -68,6 +68,9 @@ class Node2Vec(torch.nn.Module):
         self.fingerprint[:] = torch.tensor(list(bytes.fromhex(context.graph.fingerprint)))
 
     def forward(self, context: Context) -> Tensor:
+        return context.of_whole_graph(f"node2vec{self.width}", lambda: self._embeddings(context))
+
+    def _embeddings(self, context: Context) -> Tensor:
         fitted = bytes(self.fingerprint.tolist())
         if any(fitted) and fitted.hex() != context.graph.fingerprint:
             raise calkit.InputError(

@@ -49,6 +49,7 @@ class ReleasedScaling(torch.nn.Module):
     unit: Tensor
     mean_of_heads: Tensor
     replayable, start = True, 1.0
+    hops = 2  # a neighbour's g depends on its own neighbours
 
     def __init__(self, classes: int, heads: int) -> None:
         super().__init__()

@@ -45,7 +45,7 @@ def observed_homophily(context: Context, train_only: bool) -> tuple[Tensor, Tens
 class ReleasedScaling(torch.nn.Module):
     """The formula above, on the features as they are. h learns from all known labels."""
 
-    replayable = True
+    replayable, hops = True, 2
     start, standardize, train_only = (0.5, 0.5, 0.0), False, False
 
     def __init__(self, shapes: Shapes, hidden: int) -> None:

@@ -55,6 +55,11 @@ class Sets(calkit.Rule):
         return self.by == "class"
 
     @property
+    def hops(self) -> int | None:
+        """The most similar nodes may be anywhere."""
+        return None if self.score == "snaps" else int(bool(self._neighbours) or self.by == "degree")
+
+    @property
     def _neighbours(self) -> float:
         return _NEIGHBOURS.get(self.score, 0) if self.neighbours is None else self.neighbours
 

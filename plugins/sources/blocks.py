@@ -18,6 +18,7 @@ from calkit import Csr, ops
 ENTRIES = 1 << 18  # in a block: a megabyte of them stays in the processor's cache
 _GPU_FACTOR = 64  # there, each block costs several launches
 _LEAST_ROWS = 1024  # fewer would slow matrix products down
+_FEW_ROWS = 64
 
 Rows = slice | Tensor
 
@@ -67,8 +68,12 @@ Table = Tensor | Csr | Rowwise
 
 
 def product(rows: Tensor, matrix: Tensor) -> Tensor:
-    """rows @ matrix. In float32 the native kernel is faster than torch's, above all for few columns."""
-    return ops.linear(rows, matrix) if rows.dtype == torch.float32 else rows @ matrix
+    """rows @ matrix. In float32 the native kernel is faster than torch's, unless the rows are few."""
+    return (
+        ops.linear(rows, matrix)
+        if rows.dtype == torch.float32 and rows.shape[0] > _FEW_ROWS
+        else rows @ matrix
+    )
 
 
 def block_size(table: Table) -> int:

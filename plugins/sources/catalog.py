@@ -40,6 +40,9 @@ class Source:
         An expert passes a node's input on to its neighbours, and with it their labels back to them. So here
         only the labels of training nodes count, on which no expert is trained.
         """
+        return context.of_whole_graph(self.tables.__name__, lambda: self._for_experts(context))
+
+    def _for_experts(self, context: Context) -> Tensor:
         answer = context.logits.argmax(1, keepdim=True)
         parts = []
         # An expert's weights are fitted to the very values, which short cuts on large graphs would change.

@@ -56,13 +56,12 @@ def word_weights(graph: Graph) -> Tensor:
     return ((((1 + graph.num_nodes) / uses).log() + _LEAST_IDF) / usual.clamp(min=1e-20)).float()
 
 
-def tf_idf(features: Csr, weights: Tensor) -> Csr:
-    """Weighted, and scaled to rows of length 1."""
+def tf_idf(features: Csr, weights: Tensor) -> Tensor:
+    """Its entries, weighted and scaled to rows of length 1."""
     offsets, values = features.offsets, features.entry_values()
     values = values.abs().sqrt_().copysign_(values).mul_(weights.index_select(0, features.indices))
     squares = torch.segment_reduce(values.square(), "sum", offsets=offsets, unsafe=True)
-    values.mul_(squares.clamp_(min=1e-12).rsqrt_().repeat_interleave(offsets.diff()))
-    return Csr(offsets, features.indices, features.shape[1], values)
+    return values.mul_(squares.clamp_(min=1e-12).rsqrt_().repeat_interleave(offsets.diff()))
 
 
 def balanced(graph: Graph) -> Rowwise | Csr:
@@ -71,7 +70,8 @@ def balanced(graph: Graph) -> Rowwise | Csr:
     assert features is not None
     if not isinstance(features, Csr):
         return Rowwise(graph.cached(standardising), features)
-    return tf_idf(features, graph.cached(word_weights))
+    values = tf_idf(features, graph.cached(word_weights))
+    return Csr(features.offsets, features.indices, features.shape[1], values)
 
 
 def sample_of(graph: Graph) -> Tensor:

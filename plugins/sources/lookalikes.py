@@ -50,7 +50,9 @@ def linear(data: KnownLabels) -> Iterator[Rowwise]:
 
 
 def new_linear(data: Newcomers) -> Iterator[Tensor]:
-    yield log_shares((data.balanced @ data.new.kept["slopes"]).add_(data.new.kept["intercept"]))
+    yield log_shares(
+        data.features_times(data.new.kept["slopes"], data.balanced).add_(data.new.kept["intercept"])
+    )
 
 
 def lookalikes(data: KnownLabels) -> Iterator[Rowwise]:
@@ -72,10 +74,8 @@ def new_lookalikes(data: Newcomers) -> Iterator[Tensor]:
 
 
 def _word_counts(graph: Graph) -> Csr:
-    return _counts(graph.cached(balanced))
-
-
-def _counts(features: Csr) -> Csr:
+    features = graph.cached(balanced)
+    assert isinstance(features, Csr)
     return Csr(features.offsets, features.indices, features.shape[1], features.entry_values().abs())
 
 
@@ -98,9 +98,8 @@ def words(data: KnownLabels) -> Iterator[Rowwise]:
 
 
 def new_words(data: Newcomers) -> Iterator[Tensor]:
-    features = data.balanced
-    if isinstance(features, Csr):
-        yield _softened(_counts(features) @ data.new.kept["word_logs"])
+    if isinstance(data.new.features, Csr):
+        yield _softened(data.features_times(data.new.kept["word_logs"], data.balanced.abs()))
     else:
         yield torch.zeros_like(data.log_probs)
 

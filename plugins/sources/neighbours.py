@@ -79,15 +79,25 @@ def diffusion(data: KnownLabels) -> Iterator[Rowwise]:
     for first in range(0, data.classes if hops > 2 else 0, width):
         part = mass[:, first : first + width]
         Rowwise(_other_folds, _reached(data, first, part.shape[1], hops), data.folds).filled(out=part)
-    data.batch.keep(diffused=mass)
+    if data.batch.kept is not None:
+        data.batch.keep(diffused=_one_step_short(data, hops))
     yield Rowwise(log_share, mass)
 
 
 def new_diffusion(data: Newcomers) -> Iterator[Tensor]:
-    """Its walks are a step longer than those of the graph's nodes, which changes little."""
-    yield log_share(
-        data.spread(data.new.at_neighbours("diffused")) / (1 - data.scale.square()).clamp(min=0.5)
-    )
+    """It is as if a little of each fold were left out. The divisor adds the steps on the self loop."""
+    mass = data.spread(data.new.at_neighbours("diffused"))
+    yield log_share(mass.mul_(1 - 1 / FOLDS).div_((1 - data.loop).clamp_(min=0.5)))
+
+
+def _one_step_short(data: KnownLabels, hops: int) -> Tensor:
+    spread = data.batch.graph.cached(spreading)
+    heat = spread @ data.labels.filled()
+    total = torch.zeros_like(heat)
+    for _ in range(hops - 2):
+        heat = spread @ heat
+        total += heat
+    return total
 
 
 def _reached(data: KnownLabels, first: int, classes: int, hops: int) -> Tensor:

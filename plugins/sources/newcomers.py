@@ -39,13 +39,21 @@ class Newcomers:
         return self.new.at_neighbours("degree").add_(self.weights)
 
     @cached_property
+    def loop(self) -> Tensor:
+        """The self loop's entry in `spreading`."""
+        return (self.degree + 1).reciprocal_()
+
+    @cached_property
     def scale(self) -> Tensor:
-        """As in `spreading`."""
-        return (self.degree + 1).rsqrt_()
+        return self.loop.sqrt()
 
     @cached_property
     def their_scale(self) -> Tensor:
         return (self.their_degree + 1).rsqrt_()
+
+    @cached_property
+    def spreading(self) -> Tensor:
+        return self.sent(self.scale).mul_(self.their_scale)
 
     @cached_property
     def their_labels(self) -> Tensor:
@@ -60,13 +68,20 @@ class Newcomers:
         return self.around(self.their_labels)
 
     @cached_property
-    def balanced(self) -> Tensor | Csr:
-        """The features, scaled as the graph's were."""
+    def balanced(self) -> Tensor:
+        """The features, or the entries of sparse ones, scaled as the graph's were."""
         features, kept = self.new.features, self.new.kept
         assert features is not None
         if isinstance(features, Csr):
             return tf_idf(features, kept["word_weights"])
         return Standardising(kept["feature_mean"], kept["feature_scale"])(features)
+
+    def features_times(self, matrix: Tensor, scaled: Tensor) -> Tensor:
+        """features @ matrix, with the values of `scaled`. For a few rows, torch's kernel starts soonest."""
+        rows = self.new.features
+        if not isinstance(rows, Csr):
+            return scaled @ matrix
+        return torch.embedding_bag(matrix, rows.indices, rows.offsets[:-1].int(), False, 0, False, scaled)[0]
 
     def around(self, values: Tensor) -> Tensor:
         """The weighted sum of the neighbours' values."""
@@ -74,8 +89,9 @@ class Newcomers:
 
     def spread(self, values: Tensor) -> Tensor:
         """The neighbours' part of a product with `spreading`."""
-        return self.around(values * self.their_scale).mul_(self.scale)
+        return self.new.total(values * self.spreading)
 
     def sent(self, values: Tensor) -> Tensor:
         """What each edge carries to its neighbour, of values with a row for each new node."""
-        return torch.index_select(values, 0, self.new.owners).mul_(self.weights)
+        sent = values.index_select(0, self.new.owners)
+        return sent if self.new.weights is None else sent.mul_(self.weights)

@@ -56,13 +56,12 @@ def _after_hops(spread: Csr, values: Rowwise, hops: int) -> Tensor:
 
 def new_points(data: Newcomers) -> dict[str, Tensor]:
     new, kept = data.new, data.new.kept
-    own = Components(kept["axes"], kept["mean_components"])(data.balanced)
-    loop = data.scale.square()
-    near = data.spread(new.at_neighbours("components")).addcmul_(loop, own)
+    own = data.features_times(kept["axes"], data.balanced).sub_(kept["mean_components"])
+    near = data.spread(new.at_neighbours("components")).addcmul_(data.loop, own)
     # A neighbour's first hop was taken before it had the new edge.
     before = (data.their_degree - data.weights).add_(1).sqrt_()
     theirs = new.at_neighbours("near_components").mul_(before).add_(data.sent(own * data.scale))
-    around = data.spread(theirs.mul_(data.their_scale)).addcmul_(loop, near)
+    around = data.spread(theirs.mul_(data.their_scale)).addcmul_(data.loop, near)
     alone = on_sphere(kept["lifts"][0], own)
     return {"own": alone, "context": beside(alone, on_sphere(kept["lifts"][1], around))}
 
