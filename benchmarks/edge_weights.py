@@ -17,7 +17,7 @@ from calkit.classifiers import train_classifier
 from calkit.data import load_dataset, random_split
 
 GRAPHS = ("cora", "citeseer", "pubmed")
-CALIBRATORS = ("evidence", "correct_smooth", "gets")
+CALIBRATORS = ("evidence", "gets")
 TIMES, FAINT = 10, 1e-4
 
 
@@ -50,7 +50,7 @@ def one_run(name: str, seed: int, specs: list[str]) -> dict[str, list[float]]:
     }
 
 
-def main(runs: int = 3, seed: int = 0, calibrator: list[str] = list(CALIBRATORS)) -> None:  # noqa: B006
+def main(runs: int = 5, seed: int = 0, calibrator: list[str] = list(CALIBRATORS)) -> None:  # noqa: B006
     rows = {}
     for name in GRAPHS:
         found = [one_run(name, run, calibrator) for run in range(seed, seed + runs)]
