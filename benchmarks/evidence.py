@@ -1,6 +1,5 @@
 """The whole fit of `evidence`, beside that of GETS with the paper's preset on plain DGL."""
 
-import dataclasses
 from collections.abc import Iterator
 from functools import partial
 
@@ -9,25 +8,19 @@ from torch import Tensor
 import calkit
 from benchmarks.dgl_process import with_dgl_apart
 from benchmarks.harness import Case, Contest
-from benchmarks.inputs import PAPER_GRAPHS, Job, job, preset_for, size_of
+from benchmarks.inputs import PAPER_GRAPHS, preset_for, size_of, with_gcn_logits
 from benchmarks.plain import models, training
 from benchmarks.plain.libraries import DGL
-from calkit.classifiers import train_classifier
 
 TIMED_EPOCHS = 3
 
 
-def _with_gcn_logits(name: str) -> Job:
-    """How long GETS trains depends on the logits, so they are a real classifier's."""
-    data = job(name)
-    sets = {"train": data.split.train, "validation": data.split.calibration}
-    logits = train_classifier("gcn", data.graph, data.labels, data.logits.shape[1], **sets, dataset=name)
-    return dataclasses.replace(data, logits=logits)
-
-
 def whole_fit(name: str) -> Contest:
-    """The peer's time is that of its median epoch, times the number of epochs after which GETS stops."""
-    data = _with_gcn_logits(name)
+    """The peer's time is that of its median epoch, times the number of epochs after which GETS stops.
+
+    That depends on the logits, so they are a real classifier's.
+    """
+    data = with_gcn_logits(name)
     gets = data.fit(calkit.calibrator("gets", preset=preset_for(name)))
     plain = models.GETS(DGL(data.graph), data, gets.module)
     all_epochs = partial(training.median_epoch, times=gets.epochs)

@@ -1,7 +1,7 @@
 """The graphs and logits that the benchmark runs on."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 import calkit
 from benchmarks.harness import Size
+from calkit.classifiers import train_classifier
 from calkit.data import Split, generate_dataset, load_dataset, random_split
 
 PAPER_GRAPHS = calkit.PAPER_DATASETS[:7]
@@ -18,6 +19,10 @@ ODD_SHAPES = {
     "2 classes, 13 features": (30_000, 300_000, 13, 2),
     "170 classes, 77 features": (20_000, 400_000, 77, 170),
     "mostly hubs": (5_000, 5_000_000, 50, 11),
+}
+SHAPES = ODD_SHAPES | {
+    "300,000 nodes": (300_000, 6_000_000, 64, 10),
+    "100 classes": (500_000, 5_000_000, 64, 100),
 }
 
 
@@ -69,9 +74,16 @@ def _uncached(part: Any) -> Any:
 @lru_cache(maxsize=1)
 def job(name: str) -> Job:
     """The logits stand in for a classifier's: noisy labels, smoothed over the graph."""
-    data = generate_dataset(*ODD_SHAPES[name]) if name in ODD_SHAPES else load_dataset(name)
+    data = generate_dataset(*SHAPES[name]) if name in SHAPES else load_dataset(name)
     noise = torch.randn(len(data.labels), data.classes, generator=torch.Generator().manual_seed(0))
     hints = noise + 3 * torch.nn.functional.one_hot(data.labels, data.classes)
     return Job(
         data.graph, (hints + data.graph.averaging @ hints) / 2, data.labels, random_split(data.labels, 0)
     )
+
+
+def with_gcn_logits(name: str) -> Job:
+    data = job(name)
+    sets = {"train": data.split.train, "validation": data.split.calibration}
+    logits = train_classifier("gcn", data.graph, data.labels, data.logits.shape[1], **sets, dataset=name)
+    return replace(data, logits=logits)

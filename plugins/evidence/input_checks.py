@@ -1,6 +1,7 @@
 """Tests known labels, edges and features against the classifier's predictions, and what the fit saw."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -35,9 +36,17 @@ class Agreement:
         self.targets = [_direction(target) for target in targets]
         self.found: dict[int, Tensor] = {}
 
-    def record(self, place: int, column: Tensor | Rowwise) -> None:
-        pairs = zip(self.rows, self.targets, strict=True)
-        self.found[place] = torch.stack([(_direction(column[rows]) * target).sum() for rows, target in pairs])
+    def record(self, place: int, blocks: Iterable[Tensor]) -> None:
+        """Takes the column at that place, in consecutive blocks of rows."""
+        start, picked = 0, [torch.empty_like(target) for target in self.targets]
+        for block in blocks:
+            ends = self.rows[0].new_tensor([start, start + len(block)])
+            for rows, table in zip(self.rows, picked, strict=True):
+                inside = slice(*torch.searchsorted(rows, ends).tolist())
+                table[inside] = block.index_select(0, rows[inside] - start)
+            start += len(block)
+        pairs = zip(picked, self.targets, strict=True)
+        self.found[place] = torch.stack([(_direction(table) * target).sum() for table, target in pairs])
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         """[sources' columns, 2]: the correlations, less and plus two standard errors."""
@@ -51,7 +60,7 @@ def _some(rows: Tensor, classes: int) -> Tensor:
     count = max(_ENOUGH_ENTRIES // classes, _ENOUGH_ROWS)
     if len(rows) <= count:
         return rows
-    return rows[torch.randint(len(rows), (count,), generator=fixed_draws()).to(rows.device)]
+    return rows[torch.randint(len(rows), (count,), generator=fixed_draws()).to(rows.device)].sort().values
 
 
 def _direction(table: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def both_ways(graph: Graph) -> Csr:
     # Freivalds's test spares the transpose: V' A V is exact for these small integers, and symmetric if A is.
     probes = torch.randint(4, (graph.num_nodes, 12), generator=fixed_draws(), dtype=torch.float32)
     probes = probes.to(graph.device)
-    form = Rowwise(lambda left, right: left.double().T @ right.double(), probes, matrix @ probes).summed()
+    form = Rowwise(lambda left, right: left.double().T @ right.double(), probes, hop(matrix, probes)).summed()
     if form.equal(form.T):
         return matrix
     return Graph(graph.edge_index, graph.num_nodes, undirected=True).adjacency
@@ -114,8 +114,13 @@ def folds_of(graph: Graph) -> Tensor:
     edges = edges if edges.values is None else Csr(edges.offsets, edges.indices, edges.shape[1])
     colour = (edges.offsets.diff()[:, None] - 1.0) % 61
     for _ in range(2):
-        colour = (edges @ (colour * colour * colour % 59) + colour) % 61
+        colour = (hop(edges, colour * colour * colour % 59) + colour) % 61
     return colour[:, 0].long() % FOLDS
+
+
+def hop(matrix: Csr, values: Tensor) -> Tensor:
+    """matrix @ values. A large matrix goes as a new object, of which the kernel keeps no reordered copy."""
+    return (matrix.scaled() if matrix.shape[0] > LARGE else matrix) @ values
 
 
 def strips_of(table: Tensor) -> tuple[Tensor, ...]:
@@ -258,13 +263,13 @@ class KnownLabels:
         graph, table = self.batch.graph, values.filled()
         for strip in strips_of(table):
             if graph.weights is None:
-                torch.clamp((self.adjacency @ strip).sub_(strip), min=0, out=strip)
+                torch.clamp(hop(self.adjacency, strip).sub_(strip), min=0, out=strip)
             else:
-                strip.copy_(graph.cached(between) @ strip)
+                strip.copy_(hop(graph.cached(between), strip))
         return table
 
     def around_and_back(self, values: Rowwise) -> Tensor:
         """`around`, where each edge is walked twice."""
         if self.batch.graph.weights is None:
             return self.around(values)
-        return self.batch.graph.cached(there_and_back) @ values.filled()
+        return hop(self.batch.graph.cached(there_and_back), values.filled())

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from calkit import Csr, ops
 from calkit_plugins.sources.blocks import Rowwise, block_size, sparse_rows
-from calkit_plugins.sources.known_labels import FOLDS, KnownLabels, one_hot, spreading
+from calkit_plugins.sources.known_labels import FOLDS, KnownLabels, hop, one_hot, spreading
 from calkit_plugins.sources.newcomers import Newcomers
 
 _FLOOR = 0.02  # of a share, so that a class that is missing nearby costs at most ln 50
@@ -92,10 +92,10 @@ def new_diffusion(data: Newcomers) -> Iterator[Tensor]:
 
 def _one_step_short(data: KnownLabels, hops: int) -> Tensor:
     spread = data.batch.graph.cached(spreading)
-    heat = spread @ data.labels.filled()
+    heat = hop(spread, data.labels.filled())
     total = torch.zeros_like(heat)
     for _ in range(hops - 2):
-        heat = spread @ heat
+        heat = hop(spread, heat)
         total += heat
     return total
 
@@ -108,10 +108,10 @@ def _reached(data: KnownLabels, first: int, classes: int, hops: int) -> Tensor:
         spread, nodes, data.folds[nodes] * classes + data.known[nodes] - first, FOLDS * classes
     )
     for _ in range(2):
-        heat = spread @ heat
+        heat = hop(spread, heat)
     total = heat
     for _ in range(hops - 3):
-        heat = spread @ heat
+        heat = hop(spread, heat)
         total += heat
     return total
 

@@ -19,7 +19,7 @@ from calkit_plugins.sources.embedding import (
     standardising,
     word_weights,
 )
-from calkit_plugins.sources.known_labels import KnownLabels, spreading, strips_of
+from calkit_plugins.sources.known_labels import KnownLabels, hop, spreading, strips_of
 from calkit_plugins.sources.newcomers import Newcomers
 
 
@@ -50,7 +50,7 @@ def points_of(data: KnownLabels) -> dict[str, Rowwise]:
 def _after_hops(spread: Csr, values: Rowwise, hops: int) -> Tensor:
     table = values.filled()
     for strip in strips_of(table):
-        strip.copy_(reduce(lambda part, _: spread @ part, range(hops), strip))
+        strip.copy_(reduce(lambda part, _: hop(spread, part), range(hops), strip))
     return table
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import calkit
-from calkit_plugins.evidence.evidence import Weighing
+from calkit_plugins.evidence.weighing import Weighing
 
 
 @pytest.fixture
