@@ -4,7 +4,9 @@ A pass is made of three kinds of step: a sum over blocks (`summed`), from which 
 product with the adjacency, which fills a table; and a function of the same rows of some tables (`Rowwise`).
 """
 
+import mmap
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import reduce
 from operator import add
 from typing import Any
@@ -19,6 +21,7 @@ ENTRIES = 1 << 18  # in a block: a megabyte of them stays in the processor's cac
 _GPU_FACTOR = 64  # there, each block costs several launches
 _LEAST_ROWS = 1024  # fewer would slow matrix products down
 _FEW_ROWS = 64
+_OWN_PAGES = 1 << 22  # bytes
 
 Rows = slice | Tensor
 
@@ -43,7 +46,7 @@ class Rowwise:
         count, start = self.shape[0] if rows is None else len(rows), 0
         for block in self.blocks(rows):
             part = self[block]
-            out = part.new_empty(count, *part.shape[1:]) if out is None else out
+            out = new_table(part, count) if out is None else out
             out[start : start + len(part)], start = part, start + len(part)
         assert out is not None
         return out
@@ -65,6 +68,20 @@ class Rowwise:
 
 
 Table = Tensor | Csr | Rowwise
+
+
+def new_table(like: Tensor, rows: int) -> Tensor:
+    """Zeros, with rows like those of `like`. The tables that a pass holds for long are made here.
+
+    A large one has pages of its own, which go back to the system with it; the C allocator would keep them.
+    """
+    shape = torch.Size([rows, *like.shape[1:]])
+    if not like.is_cpu or (size := shape.numel() * like.itemsize) < _OWN_PAGES:
+        return like.new_zeros(shape)
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # huge pages are faster, where the system has them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=like.dtype).view(shape)
 
 
 def product(rows: Tensor, matrix: Tensor) -> Tensor:

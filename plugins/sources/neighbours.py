@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from calkit import Csr, ops
-from calkit_plugins.sources.blocks import Rowwise, block_size, sparse_rows
+from calkit_plugins.sources.blocks import Rowwise, block_size, new_table, sparse_rows
 from calkit_plugins.sources.known_labels import FOLDS, KnownLabels, hop, one_hot, spreading
 from calkit_plugins.sources.newcomers import Newcomers
 
@@ -74,7 +74,7 @@ def diffusion(data: KnownLabels) -> Iterator[Rowwise]:
     Nodes are split into folds, and a row leaves out its own.
     """
     hops = min(int(math.log(_WALKS) / math.log(max(data.degree.mean().item() + 1, 2))), 10)
-    mass = torch.zeros_like(data.batch.context.logits)
+    mass = new_table(data.batch.context.logits, len(data.known))
     width = max(_LEAST_CLASSES, data.classes // _MOST_TURNS)
     for first in range(0, data.classes if hops > 2 else 0, width):
         part = mass[:, first : first + width]
@@ -93,7 +93,7 @@ def new_diffusion(data: Newcomers) -> Iterator[Tensor]:
 def _one_step_short(data: KnownLabels, hops: int) -> Tensor:
     spread = data.batch.graph.cached(spreading)
     heat = hop(spread, data.labels.filled())
-    total = torch.zeros_like(heat)
+    total = new_table(heat, len(heat))
     for _ in range(hops - 2):
         heat = hop(spread, heat)
         total += heat
