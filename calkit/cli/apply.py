@@ -13,7 +13,7 @@ from calkit.utils.files import blaming
 if TYPE_CHECKING:
     from calkit.calibration.calibrator import Calibrator
     from calkit.calibration.prediction import Prediction
-    from calkit.io import Layout
+    from calkit.io import Inputs, Layout
     from calkit.rules import Decision
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A calibrator or rule that `calkit fit` saved.")]
@@ -45,6 +45,7 @@ def apply(
     logits: files.Logits = None,
     probs: files.Probs = None,
     edges: files.Edges = None,
+    pairs: files.Pairs = None,
     types: files.Types = None,
     node_type: files.NodeType = None,
     features: files.Features = None,
@@ -73,6 +74,7 @@ def apply(
         "logits": logits,
         "probs": probs,
         "edges": edges,
+        "pairs": pairs,
         "types": types,
         "features": features,
         "train": train,
@@ -93,7 +95,7 @@ def apply(
         if rule is None and (held_out or groups):
             raise InputError("it has no rule, which --held-out and --groups are for. Fit it with --rule.")
         layout = calkit.io.Layout.from_metadata(calibrator.metadata)
-        _require_suitable(calibrator, layout, edges, suspects)
+        _require_suitable(calibrator, layout, edges, pairs, suspects)
     data = calkit.io.load_inputs(
         **paths,
         node_type=node_type,
@@ -106,31 +108,40 @@ def apply(
         writers.check_ids_fit(out, data.nodes.ids)
     shares = _shares(prior, data.class_names, calibrator.multilabel)
     arguments = {"probs": data.probs, "train": data.train, "known": data.known, "prior": shares}
+    arguments["pairs"] = data.pairs
     with calkit.use_backend(backend.value):
         decision = None if rule is None else rules.apply_rule(rule, data, **arguments)
         result = decision.prediction if decision else calibrator.predict(data.graph, data.logits, **arguments)
     predictions = Predictions.of(result, data, decision)
     if out is not None:
         writers.write_predictions(out, predictions)
-    files.tell(data, quiet, *_notes(result, decision, data.class_names))
+    files.tell(data, quiet, *_notes(result, decision, data), *_assumed(calibrator, prior))
     if suspects is not None:
         typer.echo(writers.as_text(predictions.suspects(suspects)), nl=False)
 
 
-def _notes(result: "Prediction", decision: "Decision | None", class_names: list[str]) -> list[str]:
+def _notes(result: "Prediction", decision: "Decision | None", data: "Inputs") -> list[str]:
     notes = [f"Calibration changed {result.changed.sum():,} of {result.changed.numel():,} predictions."]
     if result.prior is not None:
-        pairs = zip(class_names, result.prior.tolist(), strict=True)
+        pairs = zip(data.class_names, result.prior.tolist(), strict=True)
         notes.append(f"The class shares are {', '.join(f'{name}={share:.3g}' for name, share in pairs)}.")
     if decision is not None:
         count, nodes = int(decision.chosen.sum()), len(decision.chosen)
         outcomes = {
             "sets": f"A set has {count / nodes:.3g} classes on average.",
-            "answers": f"{count:,} of {nodes:,} nodes are answered.",
-            "flags": f"{count:,} of {nodes:,} nodes are flagged.",
+            "answers": f"{count:,} of {nodes:,} {data.nodes.kind}s are answered.",
+            "flags": f"{count:,} of {nodes:,} {data.nodes.kind}s are flagged.",
         }
         notes += [decision.certificate.summary, outcomes[decision.form]]
     return notes
+
+
+def _assumed(calibrator: "Calibrator", prior: str | None) -> list[str]:
+    from calkit.calibration.prior import base_rate, base_rate_note
+
+    state = calibrator.fitted
+    is_open = prior is None and state.shapes.pairs and state.class_shares
+    return [base_rate_note(base_rate(state.task, state.class_shares or []))] if is_open else []
 
 
 def _shares(prior: str | None, class_names: list[str], multilabel: bool) -> str | list[float] | None:
@@ -152,12 +163,18 @@ def _shares(prior: str | None, class_names: list[str], multilabel: bool) -> str 
 
 
 def _require_suitable(
-    calibrator: "Calibrator", layout: "Layout", edges: list[str] | None, suspects: int | None
+    calibrator: "Calibrator",
+    layout: "Layout",
+    edges: list[str] | None,
+    pairs: str | None,
+    suspects: int | None,
 ) -> None:
     if edges is None and (
         calibrator.needs_graph or (layout.has_edges and "graph" in calibrator.fitted.reads)
     ):
         raise InputError("this calibrator reads the graph. Pass --edges.")
+    if "pairs" in calibrator.fitted.reads and (pairs is None or (layout.has_edges and edges is None)):
+        raise InputError("this calibrator is for pairs of a graph's nodes. Pass --pairs and --edges.")
     if suspects is not None and calibrator.multilabel:
         raise InputError(
             "this calibrator is for several labels per item, but --suspects needs a single answer."

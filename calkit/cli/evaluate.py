@@ -19,6 +19,7 @@ def evaluate(
     labels: files.Labels,
     nodes: files.Scored = None,
     edges: files.Edges = None,
+    pairs: files.Pairs = None,
     types: files.Types = None,
     node_type: files.NodeType = None,
     weights: files.Weights = None,
@@ -44,6 +45,7 @@ def evaluate(
         "labels": labels,
         "test": nodes,
         "edges": edges,
+        "pairs": pairs,
         "types": types,
     }
     paths |= {"weights": weights, "groups": groups, "decisions": decisions}
@@ -61,6 +63,7 @@ def evaluate(
     chosen: dict[str, Any] = {
         "nodes": data.test,
         "graph": data.graph,
+        "pairs": data.pairs,
         "weights": data.weights,
         "multilabel": multilabel,
     }
@@ -86,7 +89,8 @@ def _decision_results(data: "Inputs", task: "Task") -> dict[str, Any]:
     from calkit.rules import Choices
 
     probs = task.probs(task.read_scores(data.logits, data.probs))
+    graph = data.graph if data.pairs is None else None
     choices = Choices(
-        **vars(data.decisions), probs=probs, task=task, graph=data.graph, class_names=data.class_names
+        **vars(data.decisions), probs=probs, task=task, graph=graph, class_names=data.class_names
     )
     return choices.results(data.labels, nodes=data.test, weights=data.weights, groups=data.groups)

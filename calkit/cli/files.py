@@ -36,6 +36,7 @@ NodeType = Annotated[
     str | None,
     typer.Option(metavar="TYPE", help="In a typed graph, the nodes that scores and labels are for."),
 ]
+Pairs = Annotated[str | None, _file("For links: the two nodes that each row of scores is about.")]
 Features = Annotated[str | None, _file("A row of numbers per node.")]
 Calibration = Annotated[str, _file("The nodes to fit on, held out from training: ids or a mask.")]
 Train = Annotated[str | None, _file("The nodes that the classifier was trained on: ids or a mask.")]

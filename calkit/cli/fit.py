@@ -42,6 +42,7 @@ def fit(
     calibration: files.Calibration,
     train: files.Train = None,
     edges: files.Edges = None,
+    pairs: files.Pairs = None,
     types: files.Types = None,
     node_type: files.NodeType = None,
     features: files.Features = None,
@@ -64,6 +65,7 @@ def fit(
 ) -> None:
     """Fit a calibrator to your classifier's outputs, save it, and say whether it helps."""
     import calkit
+    from calkit.calibration.prior import base_rate, base_rate_note
     from calkit.cli import rules
     from calkit.ops.backend import resolve_device
     from calkit.registry import registry_with
@@ -77,6 +79,7 @@ def fit(
         "calibration": calibration,
         "train": train,
         "edges": edges,
+        "pairs": pairs,
         "types": types,
         "features": features,
         "weights": weights,
@@ -91,8 +94,8 @@ def fit(
     model = (
         registry.calibrator(DEFAULT_CALIBRATOR if spec is None else spec) if rule is None else rule.calibrator
     )
-    if multilabel:
-        model.require_task(Task.of(multilabel))
+    if (task := Task.of(multilabel, "node" if pairs is None else "pair")) != Task():
+        model.require_task(task)
     if model.needs_graph and edges is None:
         raise InputError(f"{model.name} needs the graph. Pass --edges, or choose a calibrator such as -c ts.")
     data = calkit.io.load_inputs(
@@ -103,7 +106,7 @@ def fit(
         multilabel=multilabel,
         class_names=files.class_list(classes),
     ).to(resolve_device(device))
-    examples = _examples(data, Task.of(multilabel))
+    examples = _examples(data, task)
     with calkit.use_backend(backend.value):
         model.metadata.update(data.layout.as_metadata())
         if rule is None:
@@ -122,6 +125,8 @@ def fit(
             )
         elif rule is not None:
             print(rule.certificate.summary)
+        if pairs is not None and not check:
+            print(base_rate_note(base_rate(task, model.fitted.class_shares or [])))
 
 
 def _examples(data: "Inputs", task: "Task") -> "Examples":
@@ -133,7 +138,7 @@ def _examples(data: "Inputs", task: "Task") -> "Examples":
     if data.held_out is not None:
         nodes = with_held_out(task, data.logits, data.probs, nodes, data.train, data.held_out)[0]
     return Examples.of(
-        task, data.graph, data.logits, data.probs, data.labels, nodes, data.train, data.weights
+        task, data.graph, data.logits, data.probs, data.labels, nodes, data.train, data.weights, data.pairs
     )
 
 

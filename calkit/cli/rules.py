@@ -32,7 +32,8 @@ def held_out_results(rule: Rule, examples: Examples, data: Inputs) -> dict[str, 
     """They were drawn by their weights, but for a promise by class only within each class."""
     if not len(rule.held_out):
         return {}
-    decision = rule.apply(examples.graph, examples.logits, groups=data.groups if rule.needs_groups else None)
+    groups = data.groups if rule.needs_groups else None
+    decision = rule.apply(examples.any_graph, examples.logits, groups=groups, pairs=examples.pairs)
     weights = examples.weights if rule.per_class else None
     results = decision.results(examples.labels, nodes=rule.held_out, weights=weights, groups=data.groups)
     return {f"{rule.name} on its held-out nodes": results}

@@ -8,7 +8,19 @@ import typer
 from calkit.cli.files import NodeType, Quiet, Types
 from calkit.cli.options import Backend, Plugins
 
-FILES = ("edges", "types", "features", "labels", "logits", "probs", "train", "calibration", "test", "groups")
+FILES = (
+    "edges",
+    "types",
+    "pairs",
+    "features",
+    "labels",
+    "logits",
+    "probs",
+    "train",
+    "calibration",
+    "test",
+    "groups",
+)
 Names = list[str] | None
 Text = str | None
 
@@ -64,11 +76,16 @@ def run(
     split: Annotated[
         Text, _option("--split", "NAME", "random (default), or published: the dataset's own.")
     ] = None,
+    links: Annotated[
+        Text,
+        _option("--links", "NEGATIVES", "Predict held-out edges, among random or hard negatives."),
+    ] = None,
     edges: Annotated[
         Names, _option("--edges", "FILE", "Your own graph. Repeat it for each relation.")
     ] = None,
     types: Types = None,
     node_type: NodeType = None,
+    pairs: Annotated[Text, _option("--pairs", "FILE", "The pairs of nodes that your logits score.")] = None,
     features: Annotated[Text, _option("--features", "FILE", "Your nodes' features.")] = None,
     labels: Annotated[Text, _option("--labels", "FILE", "Your nodes' labels.")] = None,
     logits: Annotated[

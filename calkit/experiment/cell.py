@@ -6,6 +6,7 @@ from torch import Tensor
 
 from calkit.calibration.calibrator import Calibrator
 from calkit.calibration.prediction import Prediction
+from calkit.calibration.prior import base_rate
 from calkit.experiment.config import NO_SHIFT, UNCALIBRATED
 from calkit.experiment.cost import measured
 from calkit.experiment.decisions import Deciding
@@ -60,19 +61,21 @@ def _seeded_model(run: Run, candidate: Candidate) -> Calibrator:
 
 def _fit(run: Run, candidate: Candidate, logits: Tensor) -> tuple[Calibrator, Record]:
     model = _seeded_model(run, candidate)
-    graph, (train, calibration, _) = run.tests[NO_SHIFT].graph, run.split
+    test, (train, calibration, _) = run.tests[NO_SHIFT], run.split
     nodes = {"calibration": calibration, "train": train if len(train) else None}
     with measured(run.device) as cost:
-        model.fit(graph, logits, run.known, multilabel=run.task.multilabel, **nodes)
-    found = {"epochs": model.epochs, "moved": model.moved, "expert_gains": model.expert_gains or None}
+        model.fit(test.graph, logits, run.known, pairs=test.pairs, multilabel=run.task.multilabel, **nodes)
+    found: Record = {"epochs": model.epochs, "moved": model.moved, "expert_gains": model.expert_gains or None}
+    if test.pairs is not None:
+        found["base_rate"] = base_rate(run.task, model.fitted.class_shares or [])
     return model, cost | {name: value for name, value in found.items() if value is not None}
 
 
 def _apply(run: Run, model: Calibrator, test: Test, logits: Tensor) -> Prediction:
     if test.graph is None or test.data is run.data:
-        return model.predict(test.graph, logits)
+        return model.predict(test.graph, logits, pairs=test.pairs)
     # A damaged graph has the same nodes, which the calibrator cannot know.
-    return model.predict(test.graph, logits, train=run.split.train, known=run.known)
+    return model.predict(test.graph, logits, train=run.split.train, known=run.known, pairs=test.pairs)
 
 
 def _mixture(model: Calibrator, prediction: Prediction) -> dict[str, Any]:
@@ -83,12 +86,11 @@ def _mixture(model: Calibrator, prediction: Prediction) -> dict[str, Any]:
 
 def _score(run: Run, test: Test, before: Tensor, after: Tensor, mixture: dict[str, Any]) -> Record:
     labels, items, task, groups = test.data.labels, test.items, run.task, run.source.groups
-    scores = evaluate(
-        labels, logits=after, nodes=items, graph=test.graph, groups=groups, multilabel=task.multilabel
-    )
+    rows: Record = {"graph": test.graph, "pairs": test.pairs, "multilabel": task.multilabel}
+    scores = evaluate(labels, logits=after, nodes=items, groups=groups, **rows)
     probs = task.probs(after)
     old, new = (task.answers(table[items]) for table in (before, after))
     return scores | {
         "changed": (old != new).double().mean().item(),
-        "diagnostics": diagnostics(probs, labels, items, test.graph, multilabel=task.multilabel, **mixture),
+        "diagnostics": diagnostics(probs, labels, items, **rows, **mixture),
     }

@@ -23,6 +23,7 @@ class Files(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     edges: str | list[str] | None = None
     types: str | None = None
+    pairs: str | None = None
     features: str | None = None
     labels: str | None = None
     logits: str | list[str] | None = None
@@ -51,6 +52,7 @@ class Config(msgspec.Struct, kw_only=True):
     directed: bool = False
     node_type: str | None = None
     split: Literal["random", "published"] = "random"
+    links: Literal["none", "random", "hard"] = "none"  # the negatives, if edges are split to predict links
     classifiers: list[str] = []
     epochs: Annotated[int, msgspec.Meta(ge=1)] | None = None
     ensemble: Annotated[int, msgspec.Meta(ge=2, le=MAX_MEMBERS)] | None = None

@@ -24,9 +24,10 @@ class Deciding:
         train, calibration, test = run.split
         order = torch.randperm(len(test), generator=torch.Generator().manual_seed(run.seed))
         self.run, self.held = run, test[order[: min(len(test) // 2, MOST_HELD_OUT)]].sort().values
-        graph, labelled = run.tests[NO_SHIFT].graph, torch.cat([calibration, self.held])
-        labels = run.source.data.labels
-        self.examples = Examples.of(run.task, graph, logits, None, labels, labelled, train, None)
+        plain, labelled = run.tests[NO_SHIFT], torch.cat([calibration, self.held])
+        self.examples = Examples.of(
+            run.task, plain.graph, logits, None, run.labels, labelled, train, None, plain.pairs
+        )
         self.rules = {spec: self._fitted(spec, model) for spec in run.config.rules}
 
     def _fitted(self, spec: str, model: Calibrator) -> Rule:
@@ -39,8 +40,8 @@ class Deciding:
         return self.run.source.groups if rule.needs_groups else None
 
     def results(self, test: Test, logits: Tensor) -> dict[str, Record]:
-        items, context = test.items, {}
-        if test.graph is not None:
+        items, context = test.items, {"pairs": test.pairs}
+        if test.graph is not None and test.pairs is None:
             context = {"train": self.examples.train, "known": self.examples.labels}
         if test.graph is not None or test.data is self.run.data:
             items = items[~torch.isin(items, self.held)]

@@ -5,7 +5,7 @@ import warnings
 from typing import Any, NamedTuple
 
 from calkit.calibration.calibrator import Calibrator
-from calkit.classifiers.choice import graph_classifier, node_classifier
+from calkit.classifiers.choice import graph_classifier, link_classifier, node_classifier
 from calkit.data import Dataset, Split
 from calkit.errors import CalibrationWarning, InputError
 from calkit.experiment.config import UNCALIBRATED, Config
@@ -15,6 +15,7 @@ from calkit.shifts import make_trial, parse_shift
 
 DEFAULT_CLASSIFIER, DEFAULT_RUNS = "gcn", 3
 DEFAULT_CALIBRATORS, DEFAULT_WITHOUT_GRAPH = ["ts", "cagcn", "gets", "evidence"], ["ts", "evidence"]
+DEFAULT_ON_PAIRS = ["ts", "vs", "evidence"]  # with two classes, vs is Platt scaling
 
 
 class Training(NamedTuple):
@@ -83,6 +84,7 @@ def plan_candidates(config: Config, registry: Registry, source: Source) -> list[
     """The baseline, then the calibrators, each of which is known to suit the data."""
     on_nodes = source.task.name == "node" and source.data.graph is not None
     defaults = DEFAULT_CALIBRATORS if on_nodes else DEFAULT_WITHOUT_GRAPH
+    defaults = DEFAULT_ON_PAIRS if source.task.rows == "pair" else defaults
     candidates = _candidates(config, registry, defaults, _preset(config, source))
     for candidate in candidates:
         if (model := _trial_model(registry, candidate)) is None:
@@ -124,7 +126,7 @@ def _candidates(
 
 
 def plan_trainings(config: Config, registry: Registry, source: Source) -> list[Training]:
-    split = make_trial(source.data, config.shifts, config.seed, source.split(config, 0)).split
+    split = make_trial(source.data_of(config.seed), config.shifts, config.seed, source.split(config, 0)).split
     if source.logits:
         if config.classifiers or config.losses or config.shifts or config.epochs or config.ensemble:
             raise InputError(
@@ -149,10 +151,12 @@ def _same_split_again(config: Config, source: Source, first: Split) -> bool:
 
 
 def _require_trainable(config: Config, registry: Registry, source: Source, specs: list[str]) -> None:
-    if source.data.classes < source.task.fewest_columns:
+    if not source.negatives and source.data.classes < source.task.fewest_columns:
         raise InputError(f"{source.name} has only one class; calibration needs at least two.")
     for spec in specs:
         if source.task.rows == "graph":
             graph_classifier(registry, spec, config.protocol)
+        elif source.task.rows == "pair":
+            link_classifier(registry, spec, source.data.graph)
         else:
             node_classifier(registry, spec, source.data.graph, None, config.protocol, config.paper_config)

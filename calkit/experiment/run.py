@@ -26,7 +26,11 @@ class Test(NamedTuple):
     @property
     def graph(self) -> Graph | None:
         """What calibrators and scores get. In a set of graphs the items are not nodes, so there is none."""
-        return self.data.graph if self.data.task.rows == "node" else None
+        return None if self.data.task.rows == "graph" else self.data.graph
+
+    @property
+    def pairs(self) -> Tensor | None:
+        return self.data.pairs if self.data.task.rows == "pair" else None
 
 
 @dataclass
@@ -37,9 +41,10 @@ class Run:
     number: int
 
     def __post_init__(self) -> None:
-        config, original = self.config, self.source.data
+        config, self.task = self.config, self.source.task
         self.seed, self.device = config.seed + self.number, resolve_device(config.device)
-        self.task = self.source.task
+        original = self.source.data_of(self.seed)
+        self.labels = original.labels
         self.data = original.to(self.device)
         chosen = self.source.split(config, self.number)
         self.split, shifted = make_trial(original, config.shifts, self.seed, chosen)
@@ -54,5 +59,5 @@ class Run:
     @cached_property
     def known(self) -> Tensor:
         """The labels that fitting may see: those of the training and calibration items."""
-        labels, seen = self.source.data.labels, torch.cat([self.split.train, self.split.calibration])
+        labels, seen = self.labels, torch.cat([self.split.train, self.split.calibration])
         return torch.full_like(labels, -1).index_copy_(0, seen, labels[seen])

@@ -1,13 +1,15 @@
 """The data of an experiment: named datasets, or the user's own files."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from calkit import collections
-from calkit.data import Dataset, Split, paper_split
+from calkit.data import Dataset, Links, Split, paper_split, split_edges
+from calkit.data.links import Negatives
 from calkit.data.resolving import resolve
 from calkit.data.splits import complete_split, published_split
 from calkit.errors import CalibrationWarning, InputError
@@ -18,7 +20,7 @@ from calkit.registry import Registry
 from calkit.task import Task
 
 if TYPE_CHECKING:
-    Data = Dataset | collections.GraphSet
+    Data = Dataset | Links | collections.GraphSet
 
 GIVEN = "given"  # stands for the classifier and the loss behind the user's own logits
 
@@ -33,10 +35,17 @@ class Source:
     parts: dict[str, Tensor] = field(default_factory=dict)
     summary: list[str] = field(default_factory=list, compare=False)  # what was read from each file
     groups: list[str] | None = field(default=None, compare=False)  # no classifier depends on them
+    negatives: Negatives | None = None  # if each run holds edges out of the graph, and predicts those
 
     @property
     def task(self) -> Task:
-        return self.data.task
+        return Task("pair") if self.negatives else self.data.task
+
+    def data_of(self, seed: int) -> "Data":
+        """What the run with this seed works on."""
+        if self.negatives is None:
+            return self.data
+        return replace(split_edges(self.data.graph, self.negatives, seed), name=self.name)
 
     def description(self) -> str:
         """For the report: the graph's types and weights, or "" if it has neither."""
@@ -62,6 +71,34 @@ class Source:
 
 
 def load_sources(config: Config, registry: Registry) -> list[Source]:
+    if config.links == "none":
+        return _labelled_sources(config, registry)
+    given = config.files.given()
+    if given.keys() - {"edges", "features"} or config.split == "published" or config.protocol == "paper":
+        raise InputError(
+            "--links makes its own pairs, labels and split from a --dataset, or from --edges and --features. "
+            "For scores of your own, pass --pairs instead."
+        )
+    sources = [_own_graph(config)] if given else _labelled_sources(config, registry)
+    for source in sources:
+        if source.task.rows == "graph":
+            raise InputError(f"--links needs one graph, but {source.name} is a set of graphs.")
+        source.negatives = config.links
+    return sources
+
+
+def _own_graph(config: Config) -> Source:
+    if config.files.edges is None or config.datasets:
+        raise InputError("Pass either --dataset or --edges with --links.")
+    inputs = load_inputs(**config.files.given(), directed=config.directed)
+    name, unknown = (
+        FileSpec.parse(each_file(config.files.edges)[0]).path.stem,
+        torch.full((len(inputs.nodes),), -1),
+    )
+    return Source(name, Dataset(name, inputs.graph, unknown, 2), summary=inputs.summary)  # type: ignore[arg-type]
+
+
+def _labelled_sources(config: Config, registry: Registry) -> list[Source]:
     if config.files.given():
         return [_own_source(config, registry)]
     if config.classes or config.multilabel or config.node_type:
@@ -101,7 +138,11 @@ def _own_source(config: Config, registry: Registry) -> Source:
         data = _dataset_of(inputs, config, registry)
     else:
         name = FileSpec.parse(each_file(others.get("edges") or others["labels"])[0]).path.stem
-        data = Dataset(name, inputs.graph, inputs.labels, inputs.classes)  # type: ignore[arg-type]
+        graph: Any = inputs.graph
+        data = Dataset(name, graph, inputs.labels, inputs.classes)
+        if inputs.pairs is not None:
+            data = Links(name, graph, inputs.pairs, inputs.labels, inputs.classes)
+    options["pairs"] = config.files.pairs
     tables = [inputs, *(_scores_like(inputs, role, file, options) for role, file in scores[1:])]
     logits = {
         name: data.task.read_scores(table.logits, table.probs)
@@ -135,6 +176,10 @@ def _classifier_names(files: list[str]) -> list[str]:
 def _require_enough_files(config: Config) -> None:
     files = config.files
     has_scores = bool(files.logits or files.probs)
+    if files.pairs and not (has_scores and files.labels):
+        raise InputError(
+            "--pairs needs their --labels and their --logits or --probs. To train, pass --links."
+        )
     if config.datasets:
         if files.labels or files.edges or files.features or len(config.datasets) > 1 or not has_scores:
             raise InputError(

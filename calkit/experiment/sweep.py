@@ -17,7 +17,7 @@ from calkit.experiment.sources import GIVEN
 from calkit.experiment.store import Record, Store
 
 # Beside the data and the job's own names, these settings decide what a job computes.
-_DECISIVE = ("seed", "protocol", "paper_config", "split", "shifts", "epochs")
+_DECISIVE = ("seed", "protocol", "paper_config", "split", "links", "shifts", "epochs")
 
 
 @dataclass

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from calkit.errors import InputError
 from calkit.graph import Graph
+from calkit.io.formats.cells import Cells
 from calkit.io.join import Nodes
 from calkit.io.roles.columns import Rows
 from calkit.io.roles.decisions import Decisions
@@ -41,7 +42,10 @@ class Layout(msgspec.Struct):
 
 @dataclass
 class Inputs:
-    """Tensors with a row per node, and None for the files not given. Node i has the id `nodes.ids[i]`."""
+    """Tensors with a row per node, and None for the files not given. Node i has the id `nodes.ids[i]`.
+
+    With a file of pairs, the rows and `nodes` are those pairs, and `pairs` has their ends in the graph.
+    """
 
     nodes: Nodes = field(default_factory=lambda: Nodes(0, ""))
     logits: Tensor | None = None
@@ -49,6 +53,8 @@ class Inputs:
     labels: Tensor | None = None
     known: Tensor | None = None
     graph: Graph | None = None
+    pairs: Tensor | None = None
+    pair_ids: list[Cells] | None = None  # the two ends as the file names them
     calibration: Tensor | None = None
     train: Tensor | None = None
     test: Tensor | None = None
@@ -81,4 +87,6 @@ class Inputs:
         labels = self.known if self.labels is None else self.labels
         if labels is not None and labels.ndim == 1 and len(bare := nodes[labels[nodes] < 0]):
             others = f", nor have {len(bare) - 1} more" if len(bare) > 1 else ""
-            raise InputError(f"the node {self.nodes.name(int(bare[0]))!r} has no label{others}.{advice}")
+            raise InputError(
+                f"the {self.nodes.kind} {self.nodes.name(int(bare[0]))!r} has no label{others}.{advice}"
+            )

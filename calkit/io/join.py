@@ -23,6 +23,7 @@ class Nodes:
     count: int
     origin: str  # the file that says which nodes exist
     given_ids: pa.Array | None = None
+    kind: str = "node"  # what messages call one
 
     def __len__(self) -> int:
         return self.count
@@ -33,7 +34,7 @@ class Nodes:
             if self.given_ids
             else f"no ids, so they are 0 to {self.count - 1}"
         )
-        return f"the {self.count} nodes in {self.origin} ({ids})"
+        return f"the {self.count} {self.kind}s in {self.origin} ({ids})"
 
     @staticmethod
     def of(origin: str, *columns: Cells) -> "Nodes":
@@ -93,7 +94,9 @@ class Nodes:
         if found.null_count:
             first, *more = pc.unique(keys.filter(found.is_null())).to_pylist()
             others = f", nor are {len(more)} more" if more else ""
-            raise InputError(_NO_ID if first == "" else f"the node {first!r} is not among {self}{others}.")
+            raise InputError(
+                _NO_ID if first == "" else f"the {self.kind} {first!r} is not among {self}{others}."
+            )
         return to_numpy(found)
 
     def join(self, rows: Rows, *, complete: bool = False) -> np.ndarray:
@@ -124,7 +127,7 @@ class Nodes:
             checks.largest_magnitude(values)
         ):
             node = self.name(order[checks.first_true(~values.isfinite())])
-            raise InputError(f"the row of node {node!r} has an empty cell, NaN or infinity.")
+            raise InputError(f"the row of {self.kind} {node!r} has an empty cell, NaN or infinity.")
         return values if (np.diff(order) > 0).all() else values[np.argsort(order)], order.copy()
 
     def spread(self, rows: Rows, missing: object) -> np.ndarray:

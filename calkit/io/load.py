@@ -17,6 +17,7 @@ from calkit.io.formats.table import Array, Table
 from calkit.io.graphs import GraphReader
 from calkit.io.inputs import Inputs, Layout
 from calkit.io.join import Nodes
+from calkit.io.pairs import PairList
 from calkit.io.roles.columns import Rows, as_table, rows_of, value_column
 from calkit.io.roles.decisions import Decisions, as_decisions
 from calkit.io.roles.edges import EdgeList, as_edges
@@ -40,6 +41,7 @@ def load_inputs(
     known: File | None = None,
     edges: File | Sequence[File] | None = None,
     types: File | None = None,
+    pairs: File | None = None,
     calibration: File | None = None,
     train: File | None = None,
     test: File | None = None,
@@ -59,6 +61,7 @@ def load_inputs(
     `class_names` names the columns of scores. `fitted` is an earlier job's `Inputs.layout`, to which the
     columns are matched. Several `edges` are a file for each relation, and `node_type` is the type that the
     other files cover. With `plain_edges`, weights are not read, nor types unless there is a `node_type`.
+    With `pairs`, all files but the edges, types and features have a row for each pair.
     """
     given = {role: file for role, file in locals().items() if role in _STEPS and file}
     edge_files = [FileSpec.parse(file) for file in each_file(given.pop("edges", None))]
@@ -73,13 +76,23 @@ def load_inputs(
         raise InputError("--node-type and --types describe the edges. Pass --edges too.")
     layout = Layout(directed=directed, node_type=node_type or fitted.node_type)
     job = _Job(specs, Task.of(multilabel), fitted, Inputs(class_names=classes, layout=layout), plain_edges)
-    for role, step in _STEPS.items():
-        if role == "edges":
-            job.edges(edge_files)
-        elif role in specs:
-            with blaming(specs[role].path, (pa.ArrowException,)):
-                job.result.summary.append(f"Read {role} from {specs[role].path}: {step(job, role)}.")
-    return job.finish()
+    return job.run(edge_files) if pairs is None else _on_pairs(job, FileSpec.parse(pairs), edge_files)
+
+
+def _on_pairs(job: "_Job", file: FileSpec, edge_files: list[FileSpec]) -> Inputs:
+    """The graph has the nodes and the other files have the pairs, so they are read as two jobs."""
+    with blaming(file.path, (pa.ArrowException,)):
+        pairs = PairList.of(job.read("pairs", file), file)
+        named = Inputs(job.result.nodes if "features" in job.specs else pairs.nodes, layout=job.result.layout)
+    of_nodes = {role: job.specs.pop(role) for role in list(job.specs) if role in ("features", "types")}
+    whole, result = replace(job, specs=of_nodes, result=named).run(edge_files), job.result
+    if whole.graph is not None and whole.graph.types and len(whole.graph.types.counts) > 1:
+        raise InputError("--pairs needs a graph with one type of node. In Python, pairs= takes any graph.")
+    with blaming(file.path, (pa.ArrowException,)):
+        result.pairs, result.pair_ids = torch.from_numpy(pairs.numbered(whole.nodes)), pairs.ends
+    result.nodes, result.graph = pairs.rows, whole.graph
+    result.summary += [f"Read pairs from {file.path}: {pairs.summary}.", *whole.summary]
+    return replace(job, pairs=pairs).run([])
 
 
 @dataclass
@@ -95,6 +108,16 @@ class _Job:
     header: Sequence[str] = ()  # of the scores
     attributes: Any = None
     type_table: TypeTable | None = None
+    pairs: PairList | None = None
+
+    def run(self, edge_files: list[FileSpec]) -> Inputs:
+        for role, step in _STEPS.items():
+            if role == "edges":
+                self.edges(edge_files)
+            elif role in self.specs:
+                with blaming(path := self.specs[role].path, (pa.ArrowException,)):
+                    self.result.summary.append(f"Read {role} from {path}: {step(self, role)}.")
+        return self.finish()
 
     def read(self, role: str, file: FileSpec | None = None) -> Table | Array:
         file, ids = file or self.specs[role], self.result.nodes.given_ids
@@ -107,7 +130,13 @@ class _Job:
         if role in ("labels", "known") and not self.task.multilabel:
             words += [to_arrow(classes)] if (classes := self.result.class_names or self.header) else []
         content = read_file(file, role, pa.chunked_array(words) if words else None)
-        return content if role in ("edges", "types") else rows_of_type(content, self.result.layout.node_type)
+        if self.pairs is not None:
+            return self.pairs.keyed(content)
+        return (
+            content
+            if role in ("edges", "types", "pairs")
+            else rows_of_type(content, self.result.layout.node_type)
+        )
 
     def taken(self, role: str) -> list[str]:
         """The columns that other options name in the same file; for features, the labels' in any file."""
@@ -156,7 +185,7 @@ class _Job:
         setattr(self.result, role, torch.from_numpy(labels))
         unlabelled = (labels == UNKNOWN).reshape(len(labels), -1).all(1).sum()
         classes = f"{self.task.columns} {listing(self.result.class_names)}"
-        return f"{rows.summary}; {classes}; {unlabelled:,} nodes unlabelled"
+        return f"{rows.summary}; {classes}; {unlabelled:,} {self.result.nodes.kind}s unlabelled"
 
     def _several_labels(self, role: str) -> Rows:
         result, rows = self.result, as_matrix(self.read(role), role, self.taken(role))
@@ -219,10 +248,10 @@ class _Job:
         rows = as_node_set(self.read(role), role)
         chosen = torch.from_numpy(np.sort(self.result.nodes.join(rows)[rows.values]).astype(np.int64))
         if not len(chosen):
-            raise InputError("it selects no nodes.")
+            raise InputError(f"it selects no {self.result.nodes.kind}s.")
         self.result.require_labels(chosen)
         setattr(self.result, role, chosen)
-        return f"{rows.summary}; {len(chosen):,} nodes chosen"
+        return f"{rows.summary}; {len(chosen):,} {self.result.nodes.kind}s chosen"
 
     def weights(self, role: str) -> str:
         rows = as_weights(as_table(self.read(role)))

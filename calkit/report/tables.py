@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from calkit.calibration.prior import base_rate_note
 from calkit.experiment.config import NO_SHIFT
 from calkit.report.summary import (
     DECISION_MEASURES,
@@ -185,6 +186,12 @@ def _movement(methods: Sequence[Method]) -> list[str]:
     return [f"Moved from TS: {', '.join(moves)}."] * bool(moves) + stayed
 
 
+def _base_rate(setting: Setting) -> list[str]:
+    """Only links have one. It is the mean over runs."""
+    rates = [row["base_rate"] for row in setting.rows if "base_rate" in row]
+    return [base_rate_note(np.mean(rates, axis=0).tolist())] if rates else []
+
+
 def score_table(setting: Setting) -> Table:
     """Methods by scores, on the first test set."""
     comparison = setting.main
@@ -197,7 +204,7 @@ def score_table(setting: Setting) -> Table:
         Column(_heading(key), [_cell(comparison, method, key) for method in methods], key in essential)
         for key in shown_keys(comparison, (*essential, *_FURTHER))
     ]
-    remark = " ".join([finding(setting), *_movement(methods)]).strip()
+    remark = " ".join([finding(setting), *_movement(methods), *_base_rate(setting)]).strip()
     title = f"{setting.name}, {count_of(setting.runs, 'run')}"
     return Table(title, names, columns, remark, legend_of([setting]))
 

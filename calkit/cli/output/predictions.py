@@ -1,13 +1,13 @@
 """A calibrator's results under the user's ids and class names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
 from calkit.calibration.prediction import Prediction
-from calkit.io.formats.cells import parse_keys, to_arrow, to_numpy
+from calkit.io.formats.cells import Cells, parse_keys, to_arrow, to_numpy
 from calkit.io.inputs import Inputs
 from calkit.io.names import ANSWERED, FLAGGED, IN_SET
 from calkit.rules import Decision
@@ -23,14 +23,17 @@ class Predictions:
     # The calibrated class and the classifier's own, each with its probability; none with several labels.
     answers: dict[str, np.ndarray]
     decisions: dict[str, np.ndarray]  # a rule's one array, under its name
+    ends: dict[str, Cells] = field(default_factory=dict)  # "source" and "target", if the rows are pairs
 
     @staticmethod
     def of(result: Prediction, data: Inputs, decision: Decision | None = None) -> "Predictions":
         rows = data.row_order
         ids, probs = data.nodes.ids.take(to_arrow(rows)), result.probs.cpu().numpy()[rows]
         decisions = {} if decision is None else {_name_of(decision): decision.chosen.cpu().numpy()[rows]}
+        named = zip(("source", "target"), data.pair_ids or (), strict=False)
+        ends = {name: end.take(to_arrow(rows)) for name, end in named}
         if result.multilabel:
-            return Predictions(ids, data.class_names, probs, {}, decisions)
+            return Predictions(ids, data.class_names, probs, {}, decisions, ends)
         own, highest = result.answers.cpu().numpy()[rows], probs.max(1)
         answers = {
             # In a tie, the classifier's class stays.
@@ -39,7 +42,7 @@ class Predictions:
             "classifier_prediction": own,
             "classifier_confidence": result.confidence.cpu().numpy()[rows],
         }
-        return Predictions(ids, data.class_names, probs, answers, decisions)
+        return Predictions(ids, data.class_names, probs, answers, decisions, ends)
 
     def table(self) -> pa.Table:
         probs = {f"p_{name}": to_arrow(p) for name, p in zip(self.class_names, self.probs.T, strict=True)}
@@ -53,8 +56,10 @@ class Predictions:
         return {name: to_arrow(values.astype(np.int8)).cast(pa.bool_()) for name, values in columns.items()}
 
     def arrays(self) -> dict[str, np.ndarray]:
-        ids = to_numpy(self.ids) if pa.types.is_integer(self.ids.type) else np.array(self.ids.to_pylist())
-        names = {"ids": ids, "class_names": np.array(self.class_names)}
+        names = {
+            name: to_numpy(ids) if pa.types.is_integer(ids.type) else np.array(ids.to_pylist())
+            for name, ids in ({"ids": self.ids} | self.ends).items()
+        } | {"class_names": np.array(self.class_names)}
         return names | {"probs": self.probs} | self.answers | self.decisions
 
     def suspects(self, count: int) -> pa.Table:
@@ -66,10 +71,14 @@ class Predictions:
         return table.append_column("alternative", self._named(others.argmax(1)))
 
     def _answer_columns(self) -> dict[str, pa.Array]:
-        return {"id": self.ids} | {
-            name: self._named(values) if name.endswith("prediction") else to_arrow(values)
-            for name, values in self.answers.items()
-        }
+        return (
+            {"id": self.ids}
+            | self.ends
+            | {
+                name: self._named(values) if name.endswith("prediction") else to_arrow(values)
+                for name, values in self.answers.items()
+            }
+        )
 
     def _named(self, classes: np.ndarray) -> pa.Array:
         return parse_keys(to_arrow(self.class_names)).take(to_arrow(classes))

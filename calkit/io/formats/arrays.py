@@ -94,7 +94,10 @@ def _choose(archive: Archive, role: str, file: FileSpec) -> Array:
     found = file.use or names.best_called(keys, names.USUAL[role])
     if not found and prefix and f"{prefix}_indptr" in keys:
         return Array(read_csr(archive, prefix), title=repr(prefix))
-    if len(keys) == 1 and not any(names.best_called(keys, usual) for usual in names.USUAL.values()):
+    # A lone list of edges may serve as pairs, and the other way round.
+    alike = ("edges", "pairs") if role in ("edges", "pairs") else ()
+    others = [usual for name, usual in names.USUAL.items() if name not in alike]
+    if len(keys) == 1 and not any(names.best_called(keys, usual) for usual in others):
         found = found or keys
     if len(found) != 1:
         raise InputError(f"which of {listing(found or keys, 16)} is the {role}? Name it with FILE::NAME.")
