@@ -35,6 +35,20 @@ def test_evidence_beats_platt_scaling(negatives):
     assert evidence < (0.4 if negatives == "random" else 0.98) * platt
 
 
+@pytest.mark.slow
+def test_evidence_beats_platt_scaling_for_a_gcn_on_cora(data_dir):
+    data = calkit.data.split_edges(calkit.data.load_dataset(data_dir / "cora.npz").graph)
+    _, calibration, test = data.partition
+    network = calkit.classifiers.fit_links(
+        "gcn", data.graph, data.pairs[:, calibration], data.labels[calibration]
+    )
+    data = SimpleNamespace(
+        scores=network(data.graph, data.pairs), calibration=calibration, test=test, **vars(data)
+    )
+    platt, evidence = (nll(data, probs_of(fit(spec, data), data)) for spec in ("vs", "evidence"))
+    assert evidence < 0.8 * platt < 0.35
+
+
 def test_evidence_costs_next_to_nothing_where_the_graph_says_nothing():
     data = ring()
     other = calkit.Graph(torch.randint(1500, (2, 9000), generator=torch.Generator().manual_seed(0)), 1500)
