@@ -8,6 +8,7 @@ import typer
 
 from calkit.errors import InputError
 from calkit.utils.files import protect_inputs
+from calkit.utils.progress import hidden_progress
 
 if TYPE_CHECKING:
     from calkit.io import Inputs
@@ -56,7 +57,20 @@ Classes = Annotated[
     str | None,
     typer.Option(metavar="A,B,...", help="The classes of the columns, if the file does not name them."),
 ]
-Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Do not say what was read from each file.")]
+
+
+def _hide_bars(context: typer.Context, quiet: bool) -> bool:
+    if quiet:
+        context.with_resource(hidden_progress())
+    return quiet
+
+
+Quiet = Annotated[
+    bool,
+    typer.Option(
+        "--quiet", "-q", callback=_hide_bars, help="Show no progress, nor what was read from each file."
+    ),
+]
 
 
 def class_list(classes: str | None) -> list[str] | None:

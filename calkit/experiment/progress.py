@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from calkit.utils.progress import hidden_progress
+
 
 class Steps:
     def __init__(self, bar: Progress, total: int) -> None:
@@ -33,7 +35,8 @@ def progress_bar(total: int, *, show: bool) -> Iterator[Steps]:
     doing = TextColumn("{task.description}", markup=False)
     columns = BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), doing
     live = show and console.is_interactive
-    with Progress(*columns, console=console, transient=True, disable=not live, redirect_stdout=False) as bar:
+    bar = Progress(*columns, console=console, transient=True, disable=not live, redirect_stdout=False)
+    with bar, hidden_progress():
         yield (steps := Steps(bar, total))
     if steps.reused:
         console.print(f"{steps.reused} of {total} steps were finished already, and are reused.")

@@ -26,7 +26,7 @@ from calkit_plugins.evidence.keep_predictions import ROOM, fit_tie
 from calkit_plugins.evidence.links import MOST_CLASSES, PairWeighing
 from calkit_plugins.evidence.rescaling import fit_rescaling
 from calkit_plugins.evidence.stacking import Group, Targets, blend, floored, stack
-from calkit_plugins.evidence.weighing import Weighing
+from calkit_plugins.evidence.weighing import Weighing, is_long
 from calkit_plugins.sources.catalog import SOURCES
 from calkit_plugins.sources.known_labels import KnownLabels
 from calkit_plugins.sources.relations import by_relation
@@ -105,7 +105,8 @@ class Evidence(calkit.Calibrator):
 def _fit_weights(module: Weighing, data: KnownLabels, targets: Targets) -> Tensor:
     """Fits q0 and q, and returns ln q."""
     agreement, degree = Agreement(data), data.batch.take(data.degree).log1p()
-    scores = [column.filled() for source in module.sources for column in source.columns(data)]
+    sources = calkit.progress(module.sources, "Fitting evidence", show=is_long(data))
+    scores = [column.filled() for source in sources for column in source.columns(data)]
     columns = [floored(data.log_probs), *scores]
     for place, column in enumerate(columns):
         agreement.record(place, [column])

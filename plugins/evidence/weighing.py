@@ -131,8 +131,7 @@ class Weighing(torch.nn.Module):
         agreement.record(0, add(0, Rowwise(floored, data.at_rows(data.all_log_probs))))
         firsts = accumulate((source.count for source in self.sources), initial=1)
         turns = sorted(zip(firsts, self.sources, strict=False), key=lambda turn: not turn[1].reads_labels)
-        is_long = len(data.known) * (data.classes + _FEATURE_WORK) > _LONG_WORK
-        for first, source in calkit.progress(turns, "Weighing the evidence", show=is_long):
+        for first, source in calkit.progress(turns, "Applying evidence", show=is_long(data)):
             add_all(first, source)
         return logits, free
 
@@ -171,6 +170,10 @@ class Weighing(torch.nn.Module):
     def centred_degree(self, degree: Tensor) -> Tensor:
         low, mean, high = self.degrees
         return degree.log1p().clamp_(low, high).sub_(mean)
+
+
+def is_long(data: KnownLabels) -> bool:
+    return len(data.known) * (data.classes + _FEATURE_WORK) > _LONG_WORK
 
 
 def _fill_in_later_buffers(module: Weighing, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

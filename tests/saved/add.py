@@ -16,6 +16,8 @@ VARIANTS = {
     "gets-paper": "gets:preset=paper/cora",
     "gets-deep": "gets:backbone=gat,layers=3,structure=centrality,gate=paper,experts=[gin,mlp]",
     "gets-signals": "gets",
+    "gets-sources": "gets:inputs=[neighbours+two_hops,diffusion+compatibility+predictions,"
+    "linear+words,lookalikes]",
     "gats-paper": "gats:preset=paper/cora",
     "evidence-rerank": "evidence:rerank=true",
 }
