@@ -1,7 +1,7 @@
 """Mini-batches of a graph: telling one from a whole graph, and finding its nodes there."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,22 +63,39 @@ def features_among(arguments: Sequence[Any], node_type: str | None, rows: int) -
     )
 
 
-def weights_version(model: nn.Module) -> list[int]:
-    """It changes when the model is trained further, or loads a checkpoint."""
-    tensors = (*model.parameters(), *model.buffers())
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from (tensor for each in value.values() for tensor in _tensors_in(each))
+    elif is_pyg_data(value) or is_hetero_data(value):
+        yield from _tensors_in(value.to_dict())
 
 
 @dataclass
 class WholeGraph:
-    """A model's arguments on the whole graph, and the scorer for the `version` of its weights, once made."""
+    """A model's arguments on the whole graph, and their scorer, once it is made."""
 
     args: Sequence[Any]
     kwargs: dict[str, Any]
     nodes: int
     options: dict[str, Any]  # for `prepare`
     scorer: Any = None
-    version: list[int] | None = None
+    _sources: Sequence[tuple[Any, int]] = ()
+
+    def _current(self, model: nn.Module, fitted: Any) -> list[tuple[Any, int]]:
+        """What the scorer follows from, with torch's count of the writes to each tensor."""
+        given = _tensors_in(dict(enumerate(self.args)) | self.kwargs)
+        tensors = (*model.parameters(), *model.buffers(), *given)
+        return [(fitted, 0), *((each, 0 if each.is_inference() else each._version) for each in tensors)]
+
+    def note(self, scorer: Any, model: nn.Module, fitted: Any) -> None:
+        self.scorer, self._sources = scorer, self._current(model, fitted)
+
+    def is_current(self, model: nn.Module, fitted: Any) -> bool:
+        """Not after more training, a checkpoint, another fit of the calibrator, or a change to the data."""
+        then, now = self._sources, self._current(model, fitted)
+        return [(id(each), count) for each, count in then] == [(id(each), count) for each, count in now]
 
     def mismatch(self, ids: Tensor, features: Tensor | None, node_type: str | None) -> str | None:
         """Why a batch with these ids and features cannot be from this graph; None if it can."""

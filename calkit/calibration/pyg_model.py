@@ -18,7 +18,6 @@ from calkit.calibration.mini_batches import (
     ids_of_batch,
     refusal,
     store_among,
-    weights_version,
 )
 from calkit.calibration.model_calls import Call, arguments_from, evaluated, needs_several, scores_in, takes
 from calkit.errors import InputError
@@ -62,8 +61,6 @@ class CalibratedModel(nn.Module):
         return {name: value for name, value in super().__getstate__().items() if name != "_whole"}
 
     def _use(self, method: Any) -> None:
-        if self._whole is not None:
-            self._whole.version = None
         self.rule = method if _is_rule(method) else None
         self.calibrator: Calibrator = method.calibrator if self.rule else method
 
@@ -116,7 +113,8 @@ class CalibratedModel(nn.Module):
         call, output, _ = self._run(args, kwargs)
         graph = call.graph(len(output), self.graph)
         scorer = (self.rule or self.calibrator).prepare(graph, **{self._role: output}, **options)
-        self._whole = WholeGraph(args, kwargs, len(output), options, scorer, weights_version(self.model))
+        self._whole = WholeGraph(args, kwargs, len(output), options)
+        self._whole.note(scorer, self.model, self.calibrator.state)
         return scorer
 
     def _unpacked(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -148,7 +146,7 @@ class CalibratedModel(nn.Module):
             if self.rule is None and "graph" not in self.calibrator.fitted.reads:
                 return None
             raise refusal(reason or "")
-        is_current = whole.version == weights_version(self.model)
+        is_current = whole.is_current(self.model, self.calibrator.state)
         scorer = whole.scorer if is_current else self._prepared(whole.args, whole.kwargs, whole.options)
         return scorer if own["prior"] is None else scorer.under_prior(own["prior"])
 

@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -98,6 +99,33 @@ def test_answers_follow_the_models_weights(data):
     before = calibrated(batch)
     calibrated.model.load_state_dict({"share": torch.tensor(0.06)})
     assert not calibrated(batch).equal(before) and calibrated(batch).equal(calibrated(data)[batch.n_id])
+
+
+def test_answers_follow_the_data_and_a_new_fit(data, toy):
+    calibrated = calkit.calibrate_model(Model(), data, "wats:max_epochs=1")
+    refit = partial(calibrated.calibrator.fit, toy.graph, 2 * toy.logits, toy.labels, calibration=toy.test)
+    for change in (lambda: None, lambda: data.x.mul_(2), refit):
+        change()
+        batch = next(iter(loader(data)))
+        assert calibrated(batch).equal(calibrated(data)[batch.n_id])
+
+
+def test_a_batch_of_a_graph_with_several_types(toy):
+    from torch_geometric.data import HeteroData
+
+    class Typed(torch.nn.Module):
+        def forward(self, x_dict, edge_index_dict):
+            return {"a": x_dict["a"][:, :4], "b": x_dict["b"]}
+
+    data = HeteroData(
+        a={"x": torch.cat([toy.logits, toy.features], 1), "y": toy.labels}, b={"x": toy.features}
+    )
+    data["a", "to", "b"].edge_index = toy.edge_index
+    calibrated, ids = calkit.calibrate_model(Typed(), data, calibration=toy.calibration), torch.tensor([4, 9])
+    batch = data.subgraph({"a": ids})
+    batch["a"].n_id, expected = ids, calibrated(data)["a"][ids]
+    assert calibrated(batch)["a"].equal(expected)
+    assert calibrated(batch.x_dict, batch.edge_index_dict, n_id=ids)["a"].equal(expected)
 
 
 def test_a_restored_model_and_another_graph_need_prepare(data):
