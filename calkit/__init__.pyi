@@ -8,6 +8,7 @@ from . import ops as ops
 from . import report as report
 from . import rules as rules
 from . import shifts as shifts
+from . import spill as spill
 from . import testing as testing
 from .api import calibrator as calibrator
 from .api import cross_validate as cross_validate

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from calkit import spill
+from calkit.calibration import sampling
 from calkit.calibration.calibrator import GAIN, MOVED, Calibrator
 from calkit.calibration.descent import Descent
 from calkit.calibration.problem import Problem
@@ -20,6 +22,7 @@ class IterativeCalibrator(Calibrator):
 
     Cross-validation chooses the number of epochs, and how far the result is drawn back towards the start.
     Under a paper preset it stops on the classifier's training nodes instead.
+    In a job that spills, a module that states its `hops` is trained around a sample of the calibration nodes.
     """
 
     max_epochs: Count = 1000
@@ -45,6 +48,9 @@ class IterativeCalibrator(Calibrator):
         batch = Batch(problem.context, problem.calibration, once=True)
         origin = self._origin(module.eval(), batch)
         distinct = problem.without_copies() if self.needs_graph else problem
+        hops = getattr(module, "hops", None) if self.needs_graph and spill.current() else None
+        if hops is not None and len(distinct.calibration) > sampling.SAMPLE:
+            distinct = sampling.around_a_sample(distinct, module, hops)
         gains = (gains if isinstance(gains, dict) else {}) | self._descent(module, distinct).cross_validated()
         moved = (_probs(module, batch) - origin).abs().sum(1).mean() / 2
         problem.history[MOVED] = moved.reshape(1).cpu()

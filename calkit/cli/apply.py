@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from calkit.cli import files
+from calkit.cli import files, large
 from calkit.cli.options import Backend, BackendOption, Device, Plugins
 from calkit.errors import InputError
 from calkit.utils.files import blaming
@@ -39,6 +39,7 @@ Prior = Annotated[
 ]
 
 
+@large.within_memory
 def apply(
     model: Model,
     *,
@@ -57,6 +58,9 @@ def apply(
     out: Out = None,
     suspects: Suspects = None,
     directed: files.Directed = False,
+    memory: large.Memory = None,
+    spill: large.Spill = None,
+    scheduler: large.Scheduler = None,
     quiet: files.Quiet = False,
     plugins: Plugins = None,
     device: Device = "auto",

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from calkit.cli import files
+from calkit.cli import files, large
 from calkit.cli.options import Backend, BackendOption, Device, Plugins
 from calkit.errors import InputError
 
@@ -34,6 +34,7 @@ Check = Annotated[
 ]
 
 
+@large.within_memory
 def fit(
     *,
     logits: files.Logits = None,
@@ -58,6 +59,9 @@ def fit(
     directed: files.Directed = False,
     multilabel: files.Multilabel = False,
     embed_labels: EmbedLabels = False,
+    memory: large.Memory = None,
+    spill: large.Spill = None,
+    scheduler: large.Scheduler = None,
     quiet: files.Quiet = False,
     plugins: Plugins = None,
     device: Device = "auto",

@@ -77,13 +77,16 @@ def _perform(shipment: Shipment, job: Job) -> Outcome:
         return shipment.executor.perform(job)
 
 
-@contextmanager
-def open_cluster(executor: Executor, address: str) -> Iterator[Workers]:
+def connected(address: str) -> Any:
     try:
-        client = distributed.Client(address, set_as_default=False)
+        return distributed.Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot reach the Dask scheduler at {address}: {error}") from error
-    with client:
+
+
+@contextmanager
+def open_cluster(executor: Executor, address: str) -> Iterator[Workers]:
+    with connected(address) as client:
         cluster = _Cluster(client, Shipment.of(executor))
         if not cluster.wait_for_a_worker():
             raise InputError(f"The Dask scheduler at {address} has no workers.")

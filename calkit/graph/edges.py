@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from calkit import spill
 from calkit.errors import InputError
 from calkit.ops.csr import Csr
 from calkit.utils.checks import MAX_EDGES, MAX_NODES, as_integers, require_within
@@ -55,10 +56,10 @@ def adjacency_of(edges: Tensor, nodes: int, undirected: bool, self_loops: bool) 
     """Row i lists the sources of the edges into i."""
     source, target = edges.cpu().numpy()
     pairs = [(source, target)] + [(target, source)] * undirected
-    pairs += [(np.arange(nodes), np.arange(nodes))] * self_loops
+    pairs += [(np.arange(nodes, dtype=np.int32),) * 2] * self_loops
     # One sort of (target, source) packed into one number orders the rows and brings repeats together.
     whole, half, bits = ("<u4", "<u2", 16) if nodes < 1 << 16 else ("<i8", "<i4", 32)
-    keys = np.empty(sum(len(sources) for sources, _ in pairs), whole)
+    keys = spill.empty(sum(len(sources) for sources, _ in pairs), whole)
     halves, start = keys.view(half).reshape(-1, 2), 0
     for sources, targets in pairs:
         halves[start : start + len(sources), 0] = sources
@@ -67,7 +68,9 @@ def adjacency_of(edges: Tensor, nodes: int, undirected: bool, self_loops: bool) 
     keys.sort()
     keys = keys[: _drop_repeats(keys)]
     offsets = keys.searchsorted(np.arange(nodes + 1, dtype=whole) << bits)
-    return Csr(offsets, halves[: len(keys), 0].astype(np.int32), nodes).to(edges.device)
+    indices = spill.empty(len(keys), np.int32)
+    indices[:] = halves[: len(keys), 0]
+    return Csr(offsets, indices, nodes).to(edges.device)
 
 
 def _drop_repeats(keys: np.ndarray) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from calkit.errors import listing
+from calkit import spill
+from calkit.errors import InputError, listing
 from calkit.graph import Graph
 from calkit.graph.types import Relation
 from calkit.io.formats.cells import distinct
@@ -34,11 +35,17 @@ class GraphReader:
                 result.grow(result.nodes.with_ends(str(edges.file.path), ids))
                 edge_index = result.nodes.find(ids).astype(np.int32)[places].reshape(2, -1)
             else:
-                edge_index = np.stack([result.nodes.find(end) for end in ends], dtype=np.int32)
+                edge_index = spill.empty((2, len(edges)), np.int32)
+                np.stack([result.nodes.find(end) for end in ends], out=edge_index)
         options: dict[str, Any] = {"weights": edges.weights, "undirected": not result.layout.directed}
         return Graph(edge_index, len(result.nodes), self.features, **options)
 
     def typed(self, files: Sequence[EdgeList], table: relations.TypeTable | None, fitted: Layout) -> Graph:
+        if spill.current():
+            raise InputError(
+                "A graph with several types or relations must fit in memory. Pass a larger --memory and no "
+                "--scheduler, or just the edges among the scored nodes, without columns of types."
+            )
         layout, parts = self.result.layout, list[tuple[Relation, EdgeList]]()
         node_type = None if layout.node_type == relations.UNTYPED else layout.node_type
         for edges in files:

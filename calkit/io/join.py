@@ -8,8 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from calkit import spill
 from calkit.errors import InputError
-from calkit.io.formats.cells import Cells, distinct, to_numpy
+from calkit.io import on_disk
+from calkit.io.formats.cells import Cells, comparable, distinct, to_arrow, to_numpy
 from calkit.io.roles.columns import Rows
 from calkit.utils import checks
 
@@ -39,7 +41,8 @@ class Nodes:
     @staticmethod
     def of(origin: str, *columns: Cells) -> "Nodes":
         """The nodes that occur in any of the columns."""
-        ids = distinct(*columns)[0].sort()
+        job = spill.current()
+        ids = on_disk.sorted_distinct(job, columns) if job else distinct(*columns)[0].sort()
         if len(ids) and ids[0].as_py() == "":
             raise InputError(_NO_ID)
         return Nodes(len(ids), origin, ids)
@@ -87,17 +90,16 @@ class Nodes:
             nodes = to_numpy(keys)
             if not len(nodes) or (nodes.min() >= 0 and nodes.max() < self.count):
                 return nodes
-        ids = self.ids
-        if ids.type != keys.type:
-            ids, keys = ids.cast(pa.string()), keys.cast(pa.string())
-        found = pc.index_in(_comparable(keys), _comparable(ids))
-        if found.null_count:
-            first, *more = pc.unique(keys.filter(found.is_null())).to_pylist()
-            others = f", nor are {len(more)} more" if more else ""
+        job = spill.current()
+        nodes = on_disk.places_among(job, keys, self.ids) if job else _places_among(keys, self.ids)
+        if nodes.min(initial=0) < 0:
+            strays = keys.filter(to_arrow(nodes < 0))
+            strays = pc.unique(strays if strays.type == self.ids.type else strays.cast(pa.string()))
+            first, others = strays[0].as_py(), f", nor are {len(strays) - 1} more" * (len(strays) > 1)
             raise InputError(
                 _NO_ID if first == "" else f"the {self.kind} {first!r} is not among {self}{others}."
             )
-        return to_numpy(found)
+        return nodes
 
     def join(self, rows: Rows, *, complete: bool = False) -> np.ndarray:
         """The node of each row. There is at most one row per node (`complete`: exactly one)."""
@@ -132,12 +134,15 @@ class Nodes:
 
     def spread(self, rows: Rows, missing: object) -> np.ndarray:
         """The values of all nodes, with `missing` for those that the file leaves out."""
-        values = np.full((self.count, *rows.values.shape[1:]), missing, rows.values.dtype)
+        values = spill.empty((self.count, *rows.values.shape[1:]), rows.values.dtype)
+        values[...] = missing
         values[self.join(rows)] = rows.values
         return values
 
 
-def _comparable(ids: Cells) -> Cells:
-    """Unicode has two ways to write é, and systems differ in which they save."""
-    is_plain = not pa.types.is_string(ids.type) or pc.all(pc.string_is_ascii(ids)).as_py()
-    return ids if is_plain else pc.utf8_normalize(ids, "NFD")
+def _places_among(keys: Cells, ids: Cells) -> np.ndarray:
+    """The place of each key, or -1."""
+    if ids.type != keys.type:
+        ids, keys = ids.cast(pa.string()), keys.cast(pa.string())
+    found = pc.index_in(comparable(keys), comparable(ids))
+    return to_numpy(found.fill_null(to_arrow(np.array([-1], np.int32))[0]))

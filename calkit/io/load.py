@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from calkit import spill
 from calkit.errors import InputError, listing
 from calkit.graph import Graph
 from calkit.io import names
@@ -81,6 +82,10 @@ def load_inputs(
 
 def _on_pairs(job: "_Job", file: FileSpec, edge_files: list[FileSpec]) -> Inputs:
     """The graph has the nodes and the other files have the pairs, so they are read as two jobs."""
+    if spill.current():
+        raise InputError(
+            "With --pairs the job must fit in memory. Pass a larger --memory and no --scheduler."
+        )
     with blaming(file.path, (pa.ArrowException,)):
         pairs = PairList.of(job.read("pairs", file), file)
         named = Inputs(job.result.nodes if "features" in job.specs else pairs.nodes, layout=job.result.layout)
@@ -290,3 +295,4 @@ _STEPS: dict[str, Any] = {"logits": _Job.scores, "probs": _Job.scores, "features
 _STEPS |= {"labels": _Job.labels, "known": _Job.labels, "types": _Job.types, "edges": _Job.edges}
 _STEPS |= dict.fromkeys(names.SPLITS, _Job.node_set) | {"weights": _Job.weights, "groups": _Job.groups}
 _STEPS |= {"decisions": _Job.decisions}
+ROLES = (*_STEPS, "pairs")

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from calkit import spill
+
 # The C allocator recycles smaller blocks by itself.
 _LEAST_FLOATS = 1 << 16
 _HUGE_PAGE_FLOATS = 1 << 20  # the size from which NumPy asks for them
@@ -33,7 +35,7 @@ def recycling() -> Iterator[None]:
 def empty(like: Tensor, *shape: int) -> Tensor:
     """An unfilled float32 tensor on the device of `like`, which is float32 too."""
     size, pool = math.prod(shape), _pool.get()
-    if size < (_HUGE_PAGE_FLOATS if pool is None else _LEAST_FLOATS) or not like.is_cpu:
+    if size < (_HUGE_PAGE_FLOATS if pool is None else _LEAST_FLOATS) or not like.is_cpu or spill.current():
         return like.new_empty(shape)
     # NumPy asks for huge pages, which makes random gathers from a large buffer faster.
     block = pool[size].pop() if pool and pool[size] else np.empty(size + _LINE_FLOATS, np.float32)

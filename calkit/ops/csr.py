@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from calkit import spill
 from calkit.errors import InputError
 from calkit.ops.csr_gpu import Entries
 from calkit.utils.caching import Caching
@@ -51,11 +53,19 @@ class Csr(Caching):
 
     @classmethod
     def from_dense(cls, matrix: Tensor) -> "Csr":
-        rows, columns = matrix.shape
-        flat = matrix.cpu().numpy().reshape(-1)
-        places = np.flatnonzero(flat != 0)
-        offsets = places.searchsorted(np.arange(rows + 1) * columns)
-        return cls(offsets, places % columns, columns, flat[places]).to(matrix.device)
+        (rows, columns), dense, count = matrix.shape, matrix.cpu().numpy(), int(matrix.count_nonzero())
+        offsets, done = np.full(rows + 1, count), 0
+        indices, values = spill.empty(count, np.int32), spill.empty(count, np.float32)
+        for part in spill.chunks(rows, columns):
+            flat = dense[part].reshape(-1)
+            places = np.flatnonzero(flat != 0)
+            offsets[part] = done + places.searchsorted(np.arange(part.stop - part.start) * columns)
+            indices[done : done + len(places)], values[done : done + len(places)] = (
+                places % columns,
+                flat[places],
+            )
+            done += len(places)
+        return cls(offsets, indices, columns, values).to(matrix.device)
 
     def __repr__(self) -> str:
         return f"Csr(shape={self.shape}, nnz={self.nnz})"
@@ -147,9 +157,17 @@ class Csr(Caching):
 def _transposed(matrix: Csr) -> Csr:
     if matrix.row_scale is not None or matrix.column_scale is not None:
         return matrix._without_scales().T.scaled(matrix.column_scale, matrix.row_scale)
-    if matrix.device.type == "cpu":
-        return matrix._like(matrix._entries().T.tocsr())
-    return Csr(*matrix._on_gpu().transposed())
+    if matrix.device.type != "cpu":
+        return Csr(*matrix._on_gpu().transposed())
+    return _sorted_by_column(matrix) if spill.current() else matrix._like(matrix._entries().T.tocsr())
+
+
+def _sorted_by_column(matrix: Csr) -> Csr:
+    """The transpose, for a job that spills: SciPy's would be in memory."""
+    order = torch.from_numpy(spill.stable_order(matrix.indices.numpy()))
+    offsets = pad(matrix.indices.bincount(minlength=matrix.shape[1]).cumsum(0), (1, 0))
+    values = None if matrix.values is None else matrix.values[order]
+    return Csr(offsets, matrix.rows_of_entries()[order], matrix.shape[0], values)
 
 
 def _at(scale: Tensor | None, chosen: Tensor | None) -> Tensor | None:

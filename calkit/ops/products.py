@@ -1,19 +1,21 @@
 """Sums of products of tall matrices, dense or sparse: propagation and linear layers."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from calkit import spill
 from calkit.errors import InputError
 from calkit.ops import dense_gpu
 from calkit.ops.arguments import expect, expect_sparse
 from calkit.ops.backend import extension, launch, runs_natively
 from calkit.ops.buffers import empty, with_contiguous_rows
 from calkit.ops.csr import Csr
+from calkit.ops.row_blocks import RowBlock, row_blocks
 from calkit.ops.sparse_product import Segments, multiply, portable_multiply
 
 
@@ -35,10 +37,21 @@ def propagate(matrix: Csr, x: Tensor) -> Tensor:
 
 
 def propagated(matrix: Csr, x: Tensor, native: bool) -> Tensor:
+    if (job := spill.current()) and job.cluster and len(blocks := row_blocks(matrix)) > 1:
+        return _from_blocks(blocks, x, native)
     if not native:
         return portable_multiply(matrix, x)
     out = empty(x, matrix.shape[0], x.shape[1])
     multiply(matrix, with_contiguous_rows(x), out, ((0, 0, x.shape[1]),))
+    return out
+
+
+def _from_blocks(blocks: Sequence[RowBlock], x: Tensor, native: bool) -> Tensor:
+    matrices = [block.matrix for block in blocks]
+    out = x.new_empty(sum(matrix.shape[0] for matrix in matrices), x.shape[1])
+    parts = spill.map_blocks(partial(propagated, x=with_contiguous_rows(x.detach()), native=native), matrices)
+    for block, part in zip(blocks, parts, strict=True):
+        out[block.rows] = part
     return out
 
 

@@ -7,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from calkit import spill
 from calkit.ops.csr import Csr
 
 # About a second on one core, for a kernel that gathers a few cache lines for each entry.
 BLOCK_ENTRIES = 1 << 24
+_LEAST_ENTRIES = 1 << 12
 
 
 class RowBlock(NamedTuple):
@@ -29,7 +31,9 @@ class RowBlock(NamedTuple):
 
 def row_blocks(matrix: Csr, size: int = 1) -> Sequence[RowBlock]:
     """Blocks of at most about `size` times BLOCK_ENTRIES entries, which share the matrix's memory."""
-    count = -(-matrix.nnz // (size * BLOCK_ENTRIES))
+    entries, job = size * BLOCK_ENTRIES, spill.current()
+    # A kernel may pack a copy of its dense operand, of up to about 10 bytes for each entry of the block.
+    count = -(-matrix.nnz // (min(entries, max(job.least, _LEAST_ENTRIES)) if job else entries))
     if count <= 1 or matrix.device.type != "cpu":
         return (RowBlock(matrix),)
     return matrix.cached(lambda matrix: _cut(matrix, count), key=(_cut, count))

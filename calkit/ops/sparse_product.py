@@ -6,6 +6,7 @@ from itertools import batched
 import torch
 from torch import Tensor
 
+from calkit import spill
 from calkit.ops.backend import extension, launch
 from calkit.ops.csr import Csr
 from calkit.ops.replay import each_pass
@@ -33,7 +34,9 @@ def multiply(matrix: Csr, x: Tensor, out: Tensor, segments: Segments, accumulate
     """Writes or adds the given columns of matrix @ x to `out`."""
     # Each block packs `x` again, so these blocks are twice the usual size.
     for block in row_blocks(matrix, size=2):
-        handle, rows = block.matrix.cached(native_handle), block.at_rows(out)
+        # A handle that is used again may keep a sorted copy of the block, in memory.
+        handle = native_handle(block.matrix) if spill.current() else block.matrix.cached(native_handle)
+        rows = block.at_rows(out)
         for columns in _column_groups(segments, block.matrix.nnz, x):
             extension.run("sparse_product", handle, x, rows, columns, accumulate, launch(x))
 

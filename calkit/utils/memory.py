@@ -4,6 +4,7 @@ import json
 import math
 import os
 import platform
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -18,6 +19,11 @@ from calkit.utils.cgroups import free_by_cgroup
 _ALWAYS_FITS = 1 << 28
 _CLOCK_SLACK = 1  # seconds: the start of a process is not known more exactly
 _claims_folder: ContextVar[Path | None] = ContextVar("claims_folder", default=None)
+_limit: ContextVar[float | Path] = ContextVar("limit", default=math.inf)
+
+
+class TooLarge(InputError):
+    """A job needs more of the machine's memory than it may have, so it may yet run with files."""
 
 
 class _Claim(NamedTuple):
@@ -37,23 +43,51 @@ def available_bytes(device: torch.device) -> int:
     return max(min([psutil.virtual_memory().available, *free_by_cgroup().values()]), 0)
 
 
+def used_bytes() -> int:
+    """This process's memory, less what mapped files hold, which the system can take back."""
+    import psutil
+
+    usage = psutil.Process().memory_info()
+    return usage.rss - getattr(usage, "shared", 0)
+
+
 def require_memory(needed: float, device: torch.device, job: str) -> None:
     """`job` begins the error's sentence, as "Fitting gets" and "Applying gets" do."""
     if needed <= _ALWAYS_FITS:
-        return
-    free = available_bytes(device)
-    if needed > (available := min(free, _address_space_left(device))):
+        return None
+    if isinstance(limit := _limit.get(), Path):
+        return _require_disk(needed, limit, job)
+    free, allowed = available_bytes(device), limit - used_bytes() if device.type == "cpu" else math.inf
+    if needed > (available := min(free, allowed, _address_space_left(device))):
         advice = "Use a smaller model, a lighter calibrator or a larger machine."
         if _claims_folder.get():
             advice += " Fewer workers may help too."
     elif needed > (available := _claim(needed, free, device)):
         advice = "Other workers have claimed the rest. Run again with fewer; finished cells are kept."
     else:
-        return
-    raise InputError(
+        return None
+    raise (TooLarge if device.type == "cpu" else InputError)(
         f"{job} needs about {needed / 1e9:.1f} GB of memory, but {max(available, 0) / 1e9:.1f} GB is free "
         f"on {device}. {advice}"
     )
+
+
+def _require_disk(needed: float, folder: Path, job: str) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise InputError(
+            f"{job} needs about {needed / 1e9:.1f} GB of memory or of files, but {free / 1e9:.1f} GB is free "
+            f"in {folder}. Use a smaller model, a lighter calibrator or another --spill."
+        )
+
+
+@contextmanager
+def limited_to(limit: float | Path) -> Iterator[None]:
+    """Within the block, the process may use so many bytes; or, with a folder, what is free on its disk."""
+    token = _limit.set(limit)
+    try:
+        yield
+    finally:
+        _limit.reset(token)
 
 
 @contextmanager

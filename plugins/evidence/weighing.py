@@ -76,8 +76,8 @@ class Weighing(torch.nn.Module):
             Rowwise(self._concluded, posterior, batch.logits, support),
             out.new_empty(batch.size),
         )
-        for rows in results.blocks():
-            out[rows], confidence[rows] = results[rows]
+        for rows, part in zip(results.blocks(), results.parts(), strict=True):
+            out[rows], confidence[rows] = part
         return out, confidence, doubts
 
     def at_new_nodes(self, new: NewNodes) -> Tensor:

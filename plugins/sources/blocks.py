@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from calkit import Csr, ops
+from calkit import Csr, ops, spill
 
 ENTRIES = 1 << 18  # in a block: a megabyte of them stays in the processor's cache
 _GPU_FACTOR = 64  # there, each block costs several launches
@@ -44,8 +44,7 @@ class Rowwise:
     def filled(self, rows: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """The whole table, or its `rows`. `out` may be one of the tables that it reads."""
         count, start = self.shape[0] if rows is None else len(rows), 0
-        for block in self.blocks(rows):
-            part = self[block]
+        for part in self.parts(rows):
             out = new_table(part, count) if out is None else out
             out[start : start + len(part)], start = part, start + len(part)
         assert out is not None
@@ -57,7 +56,11 @@ class Rowwise:
 
     def summed(self, rows: Tensor | None = None) -> Tensor:
         """In float64, the total over the blocks, for a function that sums over its block."""
-        return reduce(add, (self[block].double() for block in self.blocks(rows)))
+        return reduce(add, (part.double() for part in self.parts(rows)))
+
+    def parts(self, rows: Tensor | None = None) -> Iterator[Any]:
+        """Its rows, a block at a time. A job that has a cluster computes them there."""
+        return spill.map_blocks(self.__getitem__, list(self.blocks(rows)))
 
     def blocks(self, rows: Tensor | None = None) -> Iterator[Rows]:
         """At least one, though it may be empty."""
@@ -76,7 +79,7 @@ def new_table(like: Tensor, rows: int) -> Tensor:
     A large one has pages of its own, which go back to the system with it; the C allocator would keep them.
     """
     shape = torch.Size([rows, *like.shape[1:]])
-    if not like.is_cpu or (size := shape.numel() * like.itemsize) < _OWN_PAGES:
+    if not like.is_cpu or spill.current() or (size := shape.numel() * like.itemsize) < _OWN_PAGES:
         return like.new_zeros(shape)
     pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     with suppress(AttributeError, OSError):  # huge pages are faster, where the system has them

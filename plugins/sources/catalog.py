@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from calkit import Batch, Context
+from calkit import Batch, Context, spill
 from calkit_plugins.sources import lookalikes, neighbours
 from calkit_plugins.sources.blocks import Rowwise
 from calkit_plugins.sources.known_labels import KnownLabels
@@ -29,7 +29,23 @@ class Source:
     reads_labels: bool = True
 
     def columns(self, data: KnownLabels) -> Iterator[Rowwise]:
-        """Its columns at the rows of `data`."""
+        """Its columns at the rows of `data`. A job that spills finds them again after a kill."""
+        if not spill.current():
+            return self._columns(data)
+        batch, graph = data.batch, data.batch.graph
+        name = f"{self.tables.__name__} {graph.fingerprint} {graph.feature_fingerprint} {data.is_large}"
+        inputs = batch.context.logits, batch.rows, data.known, data.originals, data.train
+        scaling = torch.as_tensor(data.temperature), torch.as_tensor(data.bias)
+        whole = spill.resumed(name, [*inputs, *scaling], lambda: self._stacked(data))
+        return (Rowwise(torch.as_tensor, column) for column in whole)
+
+    def _stacked(self, data: KnownLabels) -> Tensor:
+        whole = torch.empty(self.count, data.batch.size, data.classes)
+        for column, out in zip(self._columns(data), whole, strict=True):
+            column.filled(out=out)
+        return whole
+
+    def _columns(self, data: KnownLabels) -> Iterator[Rowwise]:
         if data.batch.rows is None:
             return map(data.at_originals, self.tables(data))
         return map(data.at_originals, data.shared(self, lambda: list(self.tables(data))))

@@ -62,7 +62,7 @@ def _weighted_both_ways(graph: Graph) -> Csr:
     is_symmetric = matrix.indices.equal(reverse.indices) and matrix.entry_values().equal(
         reverse.entry_values()
     )
-    if not is_symmetric or _is_loop(matrix).sum() < nodes:
+    if not is_symmetric or _is_loop(matrix).count_nonzero() < nodes:
         matrix = Graph(graph.edge_index, nodes, weights=graph.weights, undirected=True).adjacency
     return Csr(
         matrix.offsets, matrix.indices, nodes, damped(matrix.entry_values()).masked_fill_(_is_loop(matrix), 1)

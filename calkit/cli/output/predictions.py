@@ -1,48 +1,82 @@
 """A calibrator's results under the user's ids and class names."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
+import torch
+from torch import Tensor
 
+from calkit import spill
 from calkit.calibration.prediction import Prediction
 from calkit.io.formats.cells import Cells, parse_keys, to_arrow, to_numpy
 from calkit.io.inputs import Inputs
 from calkit.io.names import ANSWERED, FLAGGED, IN_SET
 from calkit.rules import Decision
 
+_MOST_WIDTH = 256  # a wider table is still written thousands of rows at a time
+
 
 @dataclass
 class Predictions:
     """Rows are in the order of the file of logits."""
 
-    ids: pa.Array
+    node_ids: pa.Array
+    nodes: np.ndarray  # the node in each row
     class_names: Sequence[str]
     probs: np.ndarray
     # The calibrated class and the classifier's own, each with its probability; none with several labels.
     answers: dict[str, np.ndarray]
     decisions: dict[str, np.ndarray]  # a rule's one array, under its name
-    ends: dict[str, Cells] = field(default_factory=dict)  # "source" and "target", if the rows are pairs
+    pair_ids: dict[str, Cells] = field(default_factory=dict)  # "source" and "target", if the nodes are pairs
 
     @staticmethod
     def of(result: Prediction, data: Inputs, decision: Decision | None = None) -> "Predictions":
-        rows = data.row_order
-        ids, probs = data.nodes.ids.take(to_arrow(rows)), result.probs.cpu().numpy()[rows]
-        decisions = {} if decision is None else {_name_of(decision): decision.chosen.cpu().numpy()[rows]}
-        named = zip(("source", "target"), data.pair_ids or (), strict=False)
-        ends = {name: end.take(to_arrow(rows)) for name, end in named}
+        rows = torch.from_numpy(data.row_order)
+
+        def in_order(values: Tensor) -> np.ndarray:
+            return values.cpu()[rows].numpy()
+
+        probs = in_order(result.probs)
+        decisions = {} if decision is None else {_name_of(decision): in_order(decision.chosen)}
+        ends = dict(zip(("source", "target"), data.pair_ids or (), strict=False))
+        found = Predictions(data.nodes.ids, data.row_order, data.class_names, probs, {}, decisions, ends)
         if result.multilabel:
-            return Predictions(ids, data.class_names, probs, {}, decisions, ends)
-        own, highest = result.answers.cpu().numpy()[rows], probs.max(1)
+            return found
+        highest, likeliest = result.probs.amax(1), result.probs.argmax(1)
+        is_own = result.probs.gather(1, result.answers[:, None])[:, 0] == highest
         answers = {
             # In a tie, the classifier's class stays.
-            "prediction": np.where(probs[np.arange(len(own)), own] == highest, own, probs.argmax(1)),
+            "prediction": result.answers.where(is_own, likeliest),
             "confidence": highest,
-            "classifier_prediction": own,
-            "classifier_confidence": result.confidence.cpu().numpy()[rows],
+            "classifier_prediction": result.answers,
+            "classifier_confidence": result.confidence,
         }
-        return Predictions(ids, data.class_names, probs, answers, decisions, ends)
+        return replace(found, answers={name: in_order(values) for name, values in answers.items()})
+
+    @property
+    def ids(self) -> pa.Array:
+        return self.node_ids.take(to_arrow(self.nodes))
+
+    @property
+    def ends(self) -> dict[str, Cells]:
+        return {name: end.take(to_arrow(self.nodes)) for name, end in self.pair_ids.items()}
+
+    def at(self, rows: slice | np.ndarray) -> "Predictions":
+        answers, decisions = (
+            {k: v[rows] for k, v in each.items()} for each in (self.answers, self.decisions)
+        )
+        return replace(
+            self, nodes=self.nodes[rows], probs=self.probs[rows], answers=answers, decisions=decisions
+        )
+
+    def tables(self) -> Iterator[pa.Table]:
+        """`table`, in blocks of rows."""
+        return (
+            self.at(rows).table()
+            for rows in spill.chunks(len(self.probs), min(self.probs.shape[1], _MOST_WIDTH))
+        )
 
     def table(self) -> pa.Table:
         probs = {f"p_{name}": to_arrow(p) for name, p in zip(self.class_names, self.probs.T, strict=True)}
@@ -67,7 +101,7 @@ class Predictions:
         rows = np.argsort(self.answers["classifier_confidence"], kind="stable")[:count]
         others = self.probs[rows]
         others[np.arange(len(rows)), self.answers["classifier_prediction"][rows]] = -1
-        table = pa.table(self._answer_columns()).take(to_arrow(rows))
+        table = pa.table(self.at(rows)._answer_columns())
         return table.append_column("alternative", self._named(others.argmax(1)))
 
     def _answer_columns(self) -> dict[str, pa.Array]:

@@ -2,13 +2,15 @@
 
 import io
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 
 from calkit.cli.output.predictions import Predictions
 from calkit.errors import InputError
@@ -25,35 +27,49 @@ def _defused(cells: Cells) -> Cells:
     return pc.replace_substring_regex(cells, f"^({FORMULA})", r"'\1") if is_text else cells
 
 
-def _write_text(table: pa.Table, sink: Any, delimiter: str) -> None:
+def _write_text(tables: Iterable[pa.Table], sink: Any, delimiter: str) -> None:
     import pyarrow.csv
 
-    columns = [_defused(cells) for cells in table.columns]
-    options = pyarrow.csv.WriteOptions(delimiter=delimiter)
-    pyarrow.csv.write_csv(pa.Table.from_arrays(columns, table.column_names), sink, options)
+    for place, table in enumerate(tables):
+        columns = [_defused(cells) for cells in table.columns]
+        options = pyarrow.csv.WriteOptions(delimiter=delimiter, include_header=not place)
+        pyarrow.csv.write_csv(pa.Table.from_arrays(columns, table.column_names), sink, options)
+
+
+def _write_delimited(delimiter: str, predictions: Predictions, path: Path) -> None:
+    with path.open("wb") as file:
+        _write_text(predictions.tables(), file, delimiter)
 
 
 def as_text(table: pa.Table) -> str:
     """The table as CSV."""
     sink = io.BytesIO()
-    _write_text(table, sink, ",")
+    _write_text([table], sink, ",")
     return sink.getvalue().decode()
 
 
 def _write_parquet(predictions: Predictions, path: Path) -> None:
     import pyarrow.parquet
 
-    with path.open("wb") as file:
-        pyarrow.parquet.write_table(predictions.table(), file)
+    schema = predictions.at(slice(1)).table().schema
+    # Probabilities hardly repeat, so a dictionary of them would only cost time.
+    repeating = [name for name in schema.names if name.endswith("prediction")]
+    with (
+        path.open("wb") as file,
+        pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=repeating) as writer,
+    ):
+        for table in predictions.tables():
+            writer.write_table(table)
 
 
 def _write_npy(predictions: Predictions, path: Path) -> None:
     """One array: the decisions, if there are any."""
     values = next(iter(predictions.decisions.values()), predictions.probs)
-    if pa.types.is_integer(predictions.ids.type):
+    if pa.types.is_integer(predictions.node_ids.type):
         # An array's rows are the ids 0..N-1, so such ids decide the order.
         ids = to_numpy(predictions.ids)
-        values = values[np.argsort(ids)] if (ids.min(), ids.max()) == (0, len(ids) - 1) else values
+        if (ids.min(), ids.max()) == (0, len(ids) - 1):
+            values = torch.from_numpy(values)[np.argsort(ids)].numpy()
     with path.open("wb") as file:
         np.save(file, values)
 
@@ -64,8 +80,6 @@ def _write_npz(predictions: Predictions, path: Path) -> None:
 
 
 def _write_torch(predictions: Predictions, path: Path) -> None:
-    import torch
-
     arrays = predictions.arrays()
     torch.save({k: v.tolist() if v.dtype.kind == "U" else torch.tensor(v) for k, v in arrays.items()}, path)
 
@@ -80,8 +94,8 @@ def _write_safetensors(predictions: Predictions, path: Path) -> None:
 
 
 _WRITERS: Mapping[str, Callable[[Predictions, Path], None]] = {
-    ".csv": lambda predictions, path: _write_text(predictions.table(), str(path), ","),
-    ".tsv": lambda predictions, path: _write_text(predictions.table(), str(path), "\t"),
+    ".csv": partial(_write_delimited, ","),
+    ".tsv": partial(_write_delimited, "\t"),
     ".parquet": _write_parquet,
     ".npy": _write_npy,
     ".npz": _write_npz,

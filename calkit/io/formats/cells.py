@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from calkit import spill
 from calkit.errors import InputError
 
 type Cells = pa.Array | pa.ChunkedArray
@@ -31,6 +32,8 @@ def to_arrow(values: np.ndarray | Sequence[str]) -> pa.Array:
         return pa.nulls(0, pa.from_numpy_dtype(values.dtype))
     if values.dtype == bool:
         return to_arrow(values.view(np.uint8)).cast(pa.bool_())
+    # One entry counts as contiguous whatever its stride, but not to Arrow.
+    values = values.copy() if len(values) == 1 else values
     return pa.Array.from_dlpack(np.ascontiguousarray(values, values.dtype.newbyteorder("=")))
 
 
@@ -41,7 +44,8 @@ def to_numpy(cells: Cells) -> np.ndarray:
     if not len(cells):
         return np.empty(0, np.int8)
     cells = cells.fill_null(to_arrow(np.array([np.nan]))[0]) if cells.null_count else cells
-    return np.from_dlpack(cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells)
+    parts = [np.from_dlpack(chunk) for chunk in pa.chunked_array(cells).chunks if len(chunk)]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, out=spill.empty(len(cells), parts[0].dtype))
 
 
 def unzip(lists: Cells, width: int) -> list[Cells]:
@@ -63,6 +67,12 @@ def distinct(*columns: Cells) -> tuple[pa.Array, np.ndarray]:
         parts = pool.map(lambda cells: pa.chunked_array(cells.dictionary_encode()).combine_chunks(), columns)
         encoded = pa.chunked_array(list(parts)).unify_dictionaries()
     return encoded.chunk(0).dictionary, np.concatenate([to_numpy(part.indices) for part in encoded.chunks])
+
+
+def comparable(ids: Cells) -> Cells:
+    """Unicode has two ways to write é, and systems differ in which they save."""
+    is_plain = not pa.types.is_string(ids.type) or pc.all(pc.string_is_ascii(ids)).as_py()
+    return ids if is_plain else pc.utf8_normalize(ids, "NFD")
 
 
 def is_word(cell: str) -> bool:

@@ -83,6 +83,9 @@ class Column:
                 raise InputError(f"{self!r} has {cell[:60]!r} in data row {row}, where a number is needed.")
         raise InputError(f"the commas in {self!r} may mark decimals or thousands. Write 1250.5 or 1.25.")
 
+    def numbers_at(self, rows: slice) -> np.ndarray:
+        return self.require_numbers()[rows]
+
     @cached_property
     def is_text(self) -> bool:
         """Whether it holds words, as opposed to numbers of which some are spoilt."""

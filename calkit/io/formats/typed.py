@@ -3,50 +3,126 @@
 import io
 import itertools
 import json
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
+from calkit import spill
 from calkit.errors import InputError
 from calkit.io import names
 from calkit.io.formats.cells import to_arrow, unzip
+from calkit.io.formats.mapped import MappedColumn, in_a_file, read_mapped, write_batches
 from calkit.io.formats.table import Array, Column, Table
 from calkit.io.formats.text import read_utf8
 from calkit.io.spec import FileSpec
 
 BAGS = "lists of the features that each node has, as an array"
+_READ_BYTES = 1 << 16  # of each column at a time, in place of a whole row group
+_LEAST_ROWS = 1024  # in a batch
 
 
 def read_parquet(file: FileSpec) -> Table:
-    shards = [_read_shard(path, file.path) for path in file.files()]
-    if len({frozenset(shard.column_names) for shard in shards}) != 1:
+    shards = [_Shard.of(path, file.path) for path in file.files()]
+    if len({frozenset(shard.schema.names) for shard in shards}) != 1:
         raise InputError("a directory needs .parquet files, all with the same columns.")
-    table = _as_table(pa.concat_tables(shards, promote_options="permissive"), file)
+    if (job := spill.current()) and any(shard.rows for shard in shards):
+        table = _mapped(job, shards, file)
+    else:
+        table = _as_table(pa.concat_tables([s.read() for s in shards], promote_options="permissive"), file)
     # pandas keeps evenly spaced ids in the metadata, not in a column.
-    ranges = [(index, len(shard)) for shard in shards for index in _indices(shard) if isinstance(index, dict)]
+    ranges = [(index, s.rows) for s in shards for index in _indices(s.schema) if isinstance(index, dict)]
     if any(index["name"] or (index["start"], index["step"]) != (0, 1) for index, _ in ranges):
-        ids = np.concatenate([index["start"] + index["step"] * np.arange(rows) for index, rows in ranges])
-        table.columns.insert(0, Column(str(ranges[0][0]["name"] or ""), to_arrow(ids), stored_as_index=True))
+        parts = (to_arrow(index["start"] + index["step"] * np.arange(rows)) for index, rows in ranges)
+        ids = in_a_file(parts, pa.int64()) if job else pa.chunked_array(list(parts))
+        table.columns.insert(
+            0, type(table.columns[0])(str(ranges[0][0]["name"] or ""), ids, stored_as_index=True)
+        )
     return table
 
 
-def _read_shard(path: Path, folder: Path) -> pa.Table:
+@dataclass
+class _Shard:
+    path: Path
+    rows: int
+    stored: pa.Schema
+    partition: list[tuple[str, str]]  # Spark and Hive move a column into the names of folders: split=train
+
+    @staticmethod
+    def of(path: Path, folder: Path) -> "_Shard":
+        with opened_parquet(path) as file:
+            partition = re.findall(r"([^/]+)=([^/]*)/", path.relative_to(folder).as_posix())
+            return _Shard(path, file.metadata.num_rows, file.schema_arrow, partition)
+
+    @property
+    def schema(self) -> pa.Schema:
+        named = [pa.field(name, pa.string()) for name, _ in self.partition]
+        return pa.schema([*self.stored, *named], self.stored.metadata)
+
+    def read(self) -> pa.Table:
+        with opened_parquet(self.path) as file:
+            return self._with_partition(file.read())  # read_table would import pandas
+
+    def batches(self, entries: int) -> Iterator[pa.Table]:
+        """Of about so many cells each."""
+        with opened_parquet(self.path, buffer_size=_READ_BYTES, pre_buffer=False) as file:
+            size = max(entries * self.rows // max(cells_in(file.metadata), 1), _LEAST_ROWS)
+            for batch in file.iter_batches(size):
+                yield self._with_partition(pa.Table.from_batches([batch]))
+
+    def _with_partition(self, table: pa.Table) -> pa.Table:
+        for name, value in self.partition:
+            table = table.append_column(name, pa.repeat(to_arrow([value])[0], len(table)))
+        return table
+
+
+@contextmanager
+def opened_parquet(path: Path, **options: Any) -> Iterator[Any]:
     import pyarrow.parquet
 
     with path.open("rb") as stream:
-        table = pyarrow.parquet.ParquetFile(stream).read()  # read_table would import pandas
-    # Spark and Hive move a column into the names of folders, such as split=train.
-    for name, value in re.findall(r"([^/]+)=([^/]*)/", path.relative_to(folder).as_posix()):
-        table = table.append_column(name, pa.repeat(to_arrow([value])[0], len(table)))
-    return table
+        yield pyarrow.parquet.ParquetFile(stream, **options)
 
 
-def _indices(table: pa.Table) -> list[Any]:
-    return (table.schema.pandas_metadata or {}).get("index_columns", [])
+def cells_in(metadata: Any) -> int:
+    """Each entry of a list counts."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    return sum(group.column(place).num_values for group in groups for place in range(group.num_columns))
+
+
+def _mapped(job: spill.Job, shards: list[_Shard], file: FileSpec) -> Table:
+    """The first batch says how long the lists are."""
+    schema = pa.unify_schemas([shard.schema for shard in shards], promote_options="permissive")
+    batches = (batch for shard in shards for batch in shard.batches(job.least // 4))
+    tables = (
+        _as_table(b if b.schema == schema else b.select(schema.names).cast(schema), file) for b in batches
+    )
+    first = next(tables)
+    layout = pa.schema([(str(place), column.cells.type) for place, column in enumerate(first.columns)])
+
+    def flat(table: Table) -> pa.Table:
+        if [c.cells.type for c in table.columns] != layout.types:
+            raise InputError("the lists in one of its columns differ in length.")
+        return pa.table([column.cells for column in table.columns], schema=layout)
+
+    name = xxhash.xxh3_128_hexdigest(os.fsencode(file.path.resolve()))
+    path = job.folder.step(
+        name, lambda to: write_batches(to, map(flat, itertools.chain([first], tables)), layout)
+    )
+    indices, pairs = _indices(shards[0].schema), zip(first.columns, read_mapped(path).columns, strict=True)
+    return Table([MappedColumn(c.name, cells, 0, c.item, c.name in indices) for c, cells in pairs], file)
+
+
+def _indices(schema: pa.Schema) -> list[Any]:
+    return (schema.pandas_metadata or {}).get("index_columns", [])
 
 
 def _as_table(table: pa.Table, file: FileSpec) -> Table:
@@ -62,7 +138,7 @@ def _as_table(table: pa.Table, file: FileSpec) -> Table:
                 ("dictionary", "large_string", "string_view", "date", "time")
             )
             cells = cells.cast(pa.string()) if is_text else cells
-            columns.append(Column(name, cells, stored_as_index=name in _indices(table)))
+            columns.append(Column(name, cells, stored_as_index=name in _indices(table.schema)))
     return Table(columns or [Column(None, to_arrow([]))], file)
 
 

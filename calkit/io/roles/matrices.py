@@ -4,15 +4,19 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from calkit import spill
 from calkit.errors import CalibrationWarning, InputError, listing
 from calkit.io import names
 from calkit.io.formats.cells import Cells, distinct
 from calkit.io.formats.table import Array, Column, Table
 from calkit.io.formats.typed import BAGS
 from calkit.io.roles.columns import FEW_ROWS, Rows, as_table, find_ids, plain_columns, summary
+
+_MOST_WIDTH = 256  # a wider table is still taken thousands of rows at a time, since each column costs a call
 
 
 def as_matrix(table: Table | Array, role: str, taken: Sequence[str] = (), known: Cells | None = None) -> Rows:
@@ -24,10 +28,16 @@ def as_matrix(table: Table | Array, role: str, taken: Sequence[str] = (), known:
     if not columns:
         raise InputError(f"it has no column of numbers for the {role}.")
     _refuse_spreadsheet_habits(columns, ids)
-    with np.errstate(over="ignore"):
-        values = np.array([c.require_numbers() for c in columns], "f4" if role == "features" else "f8")
-    titles = _titles(columns, role)
-    return Rows(values.T.copy(), ids and ids.keys, summary(table, columns, ids), titles, table.blank_lines)
+    values, titles = _side_by_side(columns, "f4" if role == "features" else "f8"), _titles(columns, role)
+    return Rows(values, ids and ids.keys, summary(table, columns, ids), titles, table.blank_lines)
+
+
+def _side_by_side(columns: list[Column], dtype: str) -> np.ndarray:
+    values = spill.empty((len(columns[0].cells), len(columns)), dtype)
+    for rows in spill.chunks(len(values), min(len(columns), _MOST_WIDTH)):
+        with np.errstate(over="ignore"):
+            values[rows] = np.array([column.numbers_at(rows) for column in columns], dtype).T
+    return values
 
 
 def as_fitted(content: Table | Array, fitted: list[str]) -> Table | Array:
@@ -131,6 +141,13 @@ def _titles(columns: list[Column], role: str) -> list[str] | None:
     return titles
 
 
+def _at_columns(values: Any, places: list[int]) -> Any:
+    if not isinstance(values, np.ndarray):
+        return values[:, places]
+    # With any other mode, NumPy would make a second copy.
+    return values.take(places, axis=1, out=spill.empty(values.shape, values.dtype), mode="clip")
+
+
 def in_order(rows: Rows, orders: Sequence[Sequence[str] | None], strict: bool) -> Rows:
     """With its columns as in the first of `orders` that names them. If `strict`, other names are refused."""
     columns = rows.columns or []
@@ -138,7 +155,7 @@ def in_order(rows: Rows, orders: Sequence[Sequence[str] | None], strict: bool) -
     for wanted, present in ((w, p) for w in lists for p in (columns, names.undecorated(columns))):
         places = names.places(wanted, present)
         if sorted(places) == list(range(len(columns))):
-            values = rows.values if places == sorted(places) else rows.values[:, places]
+            values = rows.values if places == sorted(places) else _at_columns(rows.values, places)
             return replace(rows, values=values, columns=[columns[place] for place in places])
     if strict and lists and not names.is_numbering(lists[0]) and not names.is_numbering(columns):
         absent = min(lists[0], key=(columns + names.undecorated(columns)).count)
