@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import typer
 
-_SAMPLE_SECONDS = 0.02
+_SAMPLE_SECONDS = 0.05
 
 
 def _measured(arguments: list[str], folder: Path) -> str:

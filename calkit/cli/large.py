@@ -86,7 +86,11 @@ def _spilling(arguments: dict[str, Any], sizes: "Sizes", limit: int) -> Iterator
         cluster = _dask().BlockCluster(client, folder) if client else None
         stack.enter_context(limited_to(folder.path.parent))
         stack.enter_context(spill.running(spill.Job(folder, limit, cluster)))
-        yield
+        try:
+            yield
+        except KeyboardInterrupt:
+            typer.echo(f"Finished steps stay in {folder.path}, and the same command resumes them.", err=True)
+            raise
     if not arguments["quiet"]:
         again = f" It reused {folder.reused} steps of an earlier run." * bool(folder.reused)
         typer.echo(f"The job ran by blocks, with files in {folder.path.parent}.{again}", err=True)

@@ -123,7 +123,7 @@ def _perform(code: str, backend: str, folder: Path, function: bytes, blocks: byt
     if code != code_digest():
         raise Interrupted("A Dask worker does not have the same version of calkit.")
     if not os.access(folder, os.R_OK):
-        raise Interrupted(f"A Dask worker cannot read {folder}. Pass a --spill that all of them see, as you.")
+        raise Interrupted(f"A Dask worker cannot read {folder}. Use shared storage, and one user.")
     call, group = (_Unpickler(io.BytesIO(each)).load() for each in (function, blocks))
     with use_backend(backend), torch.no_grad():
         # A view would take the whole of its table along.

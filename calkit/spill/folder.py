@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from calkit.errors import InputError
-from calkit.utils.files import writing
+from calkit.utils.files import is_full_disk, writing
 
 _MOST_SPARE = 4  # freed files that wait for a request of their size: fresh pages cost several times more
 _SCRATCH, _STEPS = "scratch", "steps-"
@@ -65,8 +65,7 @@ class Folder:
             try:
                 yield folder
             except BaseException as error:
-                is_final = isinstance(error, InputError) and not isinstance(error, Interrupted)
-                folder._remove(keep=None if is_final else folder.steps)
+                folder._remove(keep=None if _is_final(error) else folder.steps)
                 raise
             folder._remove()
 
@@ -146,6 +145,15 @@ class Folder:
             self._spare.append(mapping)
         if len(self._spare) > _MOST_SPARE:
             self._spare.pop(0).path.unlink(missing_ok=True)
+
+
+def _is_final(error: BaseException) -> bool:
+    """Whether the inputs are at fault, so that the same job would fail again."""
+    causes = [error]
+    while cause := causes[-1].__cause__:
+        causes.append(cause)
+    is_outside = any(isinstance(cause, Interrupted) or is_full_disk(cause) for cause in causes)
+    return isinstance(error, InputError) and not is_outside
 
 
 def _make_private(path: Path) -> None:

@@ -75,6 +75,10 @@ def _require_room(file: Path) -> None:
         stream.truncate(size)
 
 
+def is_full_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _NO_ROOM
+
+
 def protect_inputs(outputs: Iterable[File], inputs: Iterable[File]) -> None:
     """Refuse an output that is one of the inputs, under any name or link."""
     sources = [path for path in inputs if os.access(path, os.F_OK)]

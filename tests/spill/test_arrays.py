@@ -9,6 +9,7 @@ from spilling import spilling
 
 import calkit
 from calkit import spill
+from calkit.utils.files import blaming
 
 OPERATIONS = {
     "zeros": lambda x, rows: torch.zeros_like(x),
@@ -100,6 +101,10 @@ def test_a_full_disk_is_one_error_that_keeps_the_steps(tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("os.posix_fallocate", refuse, raising=False)
-    with pytest.raises(calkit.InputError, match="No space left"), spilling(tmp_path) as folder:
+    with (
+        pytest.raises(calkit.InputError, match="No space left"),
+        spilling(tmp_path) as folder,
+        blaming("edges"),
+    ):
         torch.zeros(5000)
     assert folder.steps.exists() and not folder.scratch.exists()

@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -99,25 +99,25 @@ def cells_in(metadata: Any) -> int:
 
 
 def _mapped(job: spill.Job, shards: list[_Shard], file: FileSpec) -> Table:
-    """The first batch says how long the lists are."""
+    """The first batch says which columns have equally long lists."""
     schema = pa.unify_schemas([shard.schema for shard in shards], promote_options="permissive")
     batches = (batch for shard in shards for batch in shard.batches(job.least // 4))
-    tables = (
-        _as_table(b if b.schema == schema else b.select(schema.names).cast(schema), file) for b in batches
+    batches = (
+        batch if batch.schema == schema else batch.select(schema.names).cast(schema) for batch in batches
     )
-    first = next(tables)
-    layout = pa.schema([(str(place), column.cells.type) for place, column in enumerate(first.columns)])
+    columns = _as_table(first := next(batches), file).columns
+    layout = pa.schema([(str(place), column.cells.type) for place, column in enumerate(columns)])
+    unsplit = {column.name for column in columns if column.item is None}
 
-    def flat(table: Table) -> pa.Table:
-        if [c.cells.type for c in table.columns] != layout.types:
+    def flat(batch: pa.Table) -> pa.Table:
+        found = [column.cells for column in _as_table(batch, file, unsplit).columns]
+        if [cells.type for cells in found] != layout.types:
             raise InputError("the lists in one of its columns differ in length.")
-        return pa.table([column.cells for column in table.columns], schema=layout)
+        return pa.table(found, schema=layout)
 
-    name = xxhash.xxh3_128_hexdigest(os.fsencode(file.path.resolve()))
-    path = job.folder.step(
-        name, lambda to: write_batches(to, map(flat, itertools.chain([first], tables)), layout)
-    )
-    indices, pairs = _indices(shards[0].schema), zip(first.columns, read_mapped(path).columns, strict=True)
+    name, tables = os.fsencode(file.path.resolve()), map(flat, itertools.chain([first], batches))
+    path = job.folder.step(xxhash.xxh3_128_hexdigest(name), lambda to: write_batches(to, tables, layout))
+    indices, pairs = _indices(shards[0].schema), zip(columns, read_mapped(path).columns, strict=True)
     return Table([MappedColumn(c.name, cells, 0, c.item, c.name in indices) for c, cells in pairs], file)
 
 
@@ -125,12 +125,14 @@ def _indices(schema: pa.Schema) -> list[Any]:
     return (schema.pandas_metadata or {}).get("index_columns", [])
 
 
-def _as_table(table: pa.Table, file: FileSpec) -> Table:
+def _as_table(table: pa.Table, file: FileSpec, unsplit: Container[str | None] = ()) -> Table:
     """A column of equally long lists becomes one column per place."""
     columns = []
     for name, cells in zip(table.column_names, table.columns, strict=True):
         is_list = isinstance(cells.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-        lengths = pc.unique(pc.list_value_length(cells)).to_pylist() if is_list else []
+        lengths = (
+            pc.unique(pc.list_value_length(cells)).to_pylist() if is_list and name not in unsplit else []
+        )
         if len(lengths) == 1 and lengths[0]:
             columns += [Column(name, part, item=at) for at, part in enumerate(unzip(cells, lengths[0]))]
         else:

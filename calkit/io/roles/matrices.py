@@ -108,9 +108,11 @@ def _is_value(column: Column, table: Table, role: str, may_be_ids: bool) -> bool
 
 def _doubt(column: Column, among_fractions: bool, may_be_ids: bool) -> str | None:
     """Why this column of whole numbers may be no value."""
-    numbers = column.require_numbers()
     if column.is_called(f"{names.BESIDE}|index|idx"):
         return "is named like a label, a split or an index"
+    if not (among_fractions or column.could_be_ids):
+        return None
+    numbers = column.require_numbers()
     if len(numbers) > 2 and column.could_be_ids:
         counts_rows = np.ptp(numbers) < len(numbers) or (np.diff(numbers) > 0).all()
         if may_be_ids or (counts_rows and (len(numbers) > FEW_ROWS or (column.place, numbers[0]) == (0, 0))):
