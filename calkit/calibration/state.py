@@ -153,9 +153,10 @@ class Fitted:
             fitted = torch.tensor(shares, dtype=torch.float64)
             if prior is None:
                 # Labelled nodes are often chosen by class, so they say little about the others.
-                unlabelled = context.known < 0 if "known" in context.reads else None
-                has_some = unlabelled is not None and unlabelled.any()
-                prior = estimate_prior(output["logits"][unlabelled] if has_some else output["logits"], fitted)
+                unlabelled = (context.known < 0).nonzero()[:, 0] if "known" in context.reads else []
+                prior = estimate_prior(
+                    output["logits"][unlabelled] if len(unlabelled) else output["logits"], fitted
+                )
             results.append(moved(output, context.logits.argmax(1), fitted, prior))
             used.append(prior)
         return results, torch.stack(used)[:, 1] if self.task.multilabel else used[0]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from calkit import spill
 from calkit.calibration.prediction import Prediction
 from calkit.errors import InputError, listing, suggest
 from calkit.graph import Graph
@@ -61,7 +62,8 @@ class Candidates(Caching):
         """[N], uniform from 0 to 1. They are a hash of the logits, so a row gets its own in any batch."""
         bits = self.classifier_logits.float().cpu().contiguous().numpy().view(np.uint32)
         factors = np.random.default_rng(0).integers(2**64, size=bits.shape[1], dtype=np.uint64)
-        top = (bits @ (factors | np.uint64(1))) >> np.uint64(64 - _DRAW_BITS)
+        hashes = np.concatenate([bits[rows] @ (factors | np.uint64(1)) for rows in spill.chunks(*bits.shape)])
+        top = hashes >> np.uint64(64 - _DRAW_BITS)
         return torch.from_numpy(top.astype(np.float32) / 2**_DRAW_BITS).to(self.probs.device)
 
     def column(self, name: int | str) -> int:

@@ -26,6 +26,7 @@ _FROM_SIZES = {*_UNFILLED, *_FILLED, *_FULL, aten.arange, aten.rand, aten.randin
 # Each of these changes a copy of its first argument.
 _ON_A_COPY = {aten.clone: None, aten._to_copy: None, aten.masked_fill: aten.masked_fill_}
 _ON_A_COPY |= {aten.index_fill: aten.index_fill_, aten.index_put: aten.index_put_}
+_WITH_INDICES = {aten.sort, aten.topk, aten.max, aten.min}
 _OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 
@@ -38,16 +39,22 @@ class LargeInFiles(QuickDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        like = _result_without_data(op, args, kwargs) if self._may_be_large(op, args) else None
-        if like is None or like.nbytes < self.least:
+        found = _result_without_data(op, args, kwargs) if self._may_be_large(op, args) else None
+        if found is None or max(each.nbytes for each in tree_leaves(found)) < self.least:
             return op(*args, **kwargs)
-        storage = torch.from_numpy(self.allocate(like.nbytes)).untyped_storage()
-        out = torch.empty(0, dtype=like.dtype).set_(storage, 0, like.shape, like.stride())
-        self._write(op, args, kwargs, out)
+        out = tree_map_only(Tensor, self._like, found)
+        if isinstance(out, Tensor):
+            self._write(op, args, kwargs, out)
+        else:
+            _into(op, args, kwargs, *out)
         return out
 
+    def _like(self, like: Tensor) -> Tensor:
+        storage = torch.from_numpy(self.allocate(like.nbytes)).untyped_storage()
+        return torch.empty(0, dtype=like.dtype).set_(storage, 0, like.shape, like.stride())
+
     def _may_be_large(self, op: Any, args: Sequence[Any]) -> bool:
-        if not _makes_one_tensor(op):
+        if not _makes_tensors(op):
             return False
         if op.overloadpacket in _FROM_SIZES:
             return True
@@ -83,12 +90,14 @@ class LargeInFiles(QuickDispatchMode):
 
 
 @cache
-def _makes_one_tensor(op: Any) -> bool:
+def _makes_tensors(op: Any) -> bool:
+    """New ones, as opposed to views."""
     results = op._schema.returns
-    return len(results) == 1 and str(results[0].type) == "Tensor" and results[0].alias_info is None
+    is_covered = len(results) == 1 or op.overloadpacket in _WITH_INDICES
+    return is_covered and all(str(each.type) == "Tensor" and each.alias_info is None for each in results)
 
 
-def _result_without_data(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+def _result_without_data(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """None if its size depends on the data, or if it is not a plain tensor on the CPU."""
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
     is_plain = all(each.is_cpu and each.layout == torch.strided for each in tensors)
@@ -103,28 +112,26 @@ def _result_without_data(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         return None
 
 
-def _into(op: Any, args: Sequence[Any], kwargs: dict[str, Any], out: Tensor) -> None:
+def _into(op: Any, args: Sequence[Any], kwargs: dict[str, Any], *outs: Tensor) -> None:
     if (found := _with_out(op)) is None:
-        out.copy_(op(*args, **kwargs))
+        for out, result in zip(outs, tree_leaves(op(*args, **kwargs)), strict=True):
+            out.copy_(result)
     else:
         names = [argument.name for argument in found._schema.arguments]
-        found(*args, **{name: kwargs[name] for name in kwargs.keys() & names}, **{names[-1]: out})
+        given = {name: kwargs[name] for name in kwargs.keys() & names}
+        found(*args, **given, **dict(zip(names[-len(outs) :], outs, strict=True)))
 
 
 @cache
 def _with_out(op: Any) -> Any:
-    """The form of `op` that has the same arguments, and then one for its result."""
+    """The form of `op` that has the same arguments, and then one for each result."""
 
-    def signature(arguments: Sequence[Any]) -> list[tuple[str, str]]:
-        return [(each.name, str(each.type)) for each in arguments if each.name not in _OPTIONS]
+    def inputs(form: Any) -> list[tuple[str, str]]:
+        arguments = form._schema.arguments
+        return [
+            (each.name, str(each.type)) for each in arguments if not (each.is_out or each.name in _OPTIONS)
+        ]
 
-    for name in op.overloadpacket.overloads():
-        other = getattr(op.overloadpacket, name)
-        arguments = other._schema.arguments
-        if (
-            arguments
-            and arguments[-1].is_out
-            and signature(arguments[:-1]) == signature(op._schema.arguments)
-        ):
-            return other
-    return None
+    forms = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    writing = (form for form in forms if any(argument.is_out for argument in form._schema.arguments))
+    return next((form for form in writing if inputs(form) == inputs(op)), None)

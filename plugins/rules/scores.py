@@ -35,7 +35,7 @@ def _likeliest_first(probs: Tensor) -> Tensor:
     """Positive floats sort as their bits do, and NumPy sorts integers many times as fast as torch does."""
     if not probs.is_cpu or probs.dtype != torch.float32:
         return probs.argsort(dim=1, descending=True, stable=True)
-    keys = -probs.numpy().view(np.int32).astype(np.int64)
+    keys = probs.view(torch.int32).long().neg_().numpy()
     keys <<= 32
     keys |= np.arange(probs.shape[1])
     keys.sort(1)

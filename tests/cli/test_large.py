@@ -78,7 +78,7 @@ def slow(*values):
     ("shards", "fit", "both"),
     [
         ({}, (), ()),
-        slow({"weighted": True, "text_ids": False}, ("--rule", "sets:score=daps"), ("--directed",)),
+        slow({"weighted": True, "text_ids": False}, ("--rule", "sets:score=daps,by=degree"), ("--directed",)),
         slow({"sparse": True}, ("--rule", "abstain:max_error=0.2"), ()),
         ({"text_ids": False}, ("-c", "vs"), ()),
         slow({}, ("-c", "gats:max_epochs=3"), ()),
