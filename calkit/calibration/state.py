@@ -153,7 +153,7 @@ class Fitted:
             fitted = torch.tensor(shares, dtype=torch.float64)
             if prior is None:
                 # Labelled nodes are often chosen by class, so they say little about the others.
-                unlabelled = (context.known < 0).nonzero()[:, 0] if "known" in context.reads else []
+                unlabelled: Any = (context.known < 0).nonzero()[:, 0] if "known" in context.reads else []
                 prior = estimate_prior(
                     output["logits"][unlabelled] if len(unlabelled) else output["logits"], fitted
                 )

@@ -32,7 +32,7 @@ Scheduler = Annotated[
 
 _WITHOUT_EFFECT = ("memory", "spill", "scheduler", "quiet", "report")  # on any step's result
 # What a job that spills keeps in memory all the same: torch, DuckDB and a block; and some numbers per node.
-_LEAST_BYTES, _BYTES_PER_NODE = 600e6, 80
+_LEAST_BYTES, _BYTES_PER_NODE = 600e6, 100
 
 
 def as_bytes(size: str) -> int:

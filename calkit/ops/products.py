@@ -37,7 +37,9 @@ def propagate(matrix: Csr, x: Tensor) -> Tensor:
 
 
 def propagated(matrix: Csr, x: Tensor, native: bool) -> Tensor:
-    if (job := spill.current()) and job.cluster and len(blocks := row_blocks(matrix)) > 1:
+    if job := spill.current():
+        x = x.contiguous()  # random reads then stay within a file of just these columns
+    if job and job.cluster and len(blocks := row_blocks(matrix)) > 1:
         return _from_blocks(blocks, x, native)
     if not native:
         return portable_multiply(matrix, x)
@@ -49,7 +51,7 @@ def propagated(matrix: Csr, x: Tensor, native: bool) -> Tensor:
 def _from_blocks(blocks: Sequence[RowBlock], x: Tensor, native: bool) -> Tensor:
     matrices = [block.matrix for block in blocks]
     out = x.new_empty(sum(matrix.shape[0] for matrix in matrices), x.shape[1])
-    parts = spill.map_blocks(partial(propagated, x=with_contiguous_rows(x.detach()), native=native), matrices)
+    parts = spill.map_blocks(partial(propagated, x=x.detach(), native=native), matrices)
     for block, part in zip(blocks, parts, strict=True):
         out[block.rows] = part
     return out
