@@ -4,8 +4,10 @@ import importlib
 import pkgutil
 import re
 import statistics
+import sys
 import warnings
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated
@@ -82,7 +84,8 @@ def main(
     titles = list(dict.fromkeys(case.what for case in cases))
 
     def measured(case: Case) -> Result:
-        result = measure(case, budget)
+        with redirect_stdout(sys.stderr):  # some peers print warnings, which would end up in the table
+            result = measure(case, budget)
         if out:
             with out.open("ab") as file:
                 file.write(msgspec.json.encode(result) + b"\n")

@@ -21,12 +21,12 @@ def load_accounts(n=12_000):
     return data, [REGIONS[number] for number in region]
 
 
-def train(data):
+def train(data, epochs=40):
     """With a class weight, as is usual for a rare class. It makes the probabilities far too high."""
     model, y = GraphSAGE(data.num_features, 16, 2, 1), data.y[data.train_mask].float()
     loss = torch.nn.BCEWithLogitsLoss(pos_weight=(1 - y).sum() / y.sum())
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    for _ in range(40):
+    for _ in range(epochs):
         optimizer.zero_grad()
         loss(model(data.x, data.edge_index)[data.train_mask, 0], y).backward()
         optimizer.step()
