@@ -58,6 +58,7 @@ def nll(model, data):
 
 
 @pytest.mark.parametrize("inputs", ["", "inputs=[],"])
+@pytest.mark.slow
 def test_a_useful_expert_earns_its_place_on_few_nodes(inputs):
     data = job(0.5)
     model = fitted(f"gets:{inputs}experts=[reads,reads:column=1]", data, 300)
@@ -65,6 +66,7 @@ def test_a_useful_expert_earns_its_place_on_few_nodes(inputs):
     assert model.expert_gains["reads"] > 0.01 > model.expert_gains["reads:column=1"]
 
 
+@pytest.mark.slow
 def test_an_outside_calibrator_earns_a_small_gain_and_says_how_far_it_moved():
     data = job(0.8, by_degree=True)
     model, scaling = fitted("degree_ts", data, 400), fitted("ts", data, 400)
@@ -86,6 +88,7 @@ def test_with_nothing_to_gain_it_stays_at_temperature_scaling(count):
     )
 
 
+@pytest.mark.slow
 def test_weights_decide_which_nodes_count():
     graph, logits, labels = data = job(0.5)
     flipped = graph.features.clone()

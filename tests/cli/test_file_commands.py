@@ -262,6 +262,7 @@ def test_a_plugin_is_named_again_to_apply_its_calibrator(cli, run):
         (["evaluate", "--logits", "logits.csv", "--labels", "known.csv"], "'n160' has no label.*--nodes"),
     ],
 )
+@pytest.mark.slow
 def test_a_refusal_is_one_line_and_changes_no_file(toy, cli, arguments, cause):
     cli(*FIT, *GRAPH, "-c", "gets:max_epochs=1", "--out", "model.safetensors")
     Path("old.csv").write_text("kept")

@@ -111,6 +111,7 @@ def test_known_scores(cli, arrays, suffix, role, values, labels, expected):
     assert scores["ece_width"] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_every_calibrator_takes_narrow_floats_and_a_float_column_with_gaps(cli, arrays, toy, spec):
     arrays["logits"] = arrays["logits"].astype(np.float16)
     arrays["labels"] = arrays["known"] = spoilt(arrays["labels"], slice(160, None), np.nan)[:, None]

@@ -128,6 +128,7 @@ def test_apply_and_evaluate_refuse_with_the_cause(cli, data):
     assert "has no decisions" in done.err
 
 
+@pytest.mark.slow
 def test_run_tries_each_rule_on_each_calibrator_and_scores_groups(cli, data):
     files = (*INPUTS, "--labels", "t.csv::label", "--train", "t.csv::split", "--groups", "t.csv::region")
     rules = [part for spec in (*RULES, "sets:by=group") for part in ("--rule", spec)]

@@ -51,6 +51,7 @@ def write_graph(tmp_path, toy):
     def write(name="toy", **changes):
         adjacency = scipy.sparse.csr_array((np.ones(toy.edge_index.shape[1]), tuple(toy.edge_index.numpy())))
         adjacency.resize(300, 300)
+        adjacency.data[:] = 1  # SciPy adds up repeated edges, and the sums would be weights
         arrays = {f"adj_{part}": getattr(adjacency, part) for part in ("data", "indices", "indptr", "shape")}
         arrays |= {"attr_matrix": toy.features.numpy(), "labels": toy.labels.numpy()} | changes
         path = tmp_path / f"{name}.npz"

@@ -164,6 +164,7 @@ def with_expert(factory, toy, spec="gets:preset=paper/cora"):
     [(name, "gets:preset=paper/cora") for name in (*REPLAYED, *NOT_REPLAYED, "lstm")]
     + [(name, "gets") for name in ("batch norm", "logs", "counts", "late branch", "lstm")],
 )
+@pytest.mark.slow
 def test_an_expert_gives_what_it_gives_without_the_mark(name, spec, toy, plays, monkeypatch):
     then = (REPLAYED | NOT_REPLAYED).get(name, lambda self, batch, h: self.lstm(h)[0])
     marked = with_expert(lambda shapes: Expert(shapes, then), toy, spec)

@@ -83,6 +83,7 @@ def test_a_saved_calibrator_asks_for_its_plugin_and_does_not_import_it(toy):
     "spec",
     [entry.name for entry in calkit.Registry().entries("calibrator")] + ["gets:experts=[mine,pagerank_gcn]"],
 )
+@pytest.mark.slow
 def test_a_copy_predicts_the_same_and_fits_by_itself(toy, spec, clone):
     calkit.register(experts={"mine": Linear}, losses={"unpicklable": lambda: torch.nn.NLLLoss()})
     registry = calkit.Registry([EXAMPLES / "pagerank_gcn.py", "no:gin"])

@@ -34,6 +34,7 @@ def check(kind, *arguments, **options):
     + [pytest.param(*entry, marks=pytest.mark.pyg) for entry in ON_PYG]
     + [("dataset", "generated")],
 )
+@pytest.mark.slow
 def test_built_ins_and_examples_conform(kind, name):
     check(kind, name, plugins=EXAMPLES)
 

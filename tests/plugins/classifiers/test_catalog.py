@@ -12,6 +12,7 @@ def fit(toy, spec, **options):
     return fit_classifier(spec, toy.graph, toy.labels, 4, **sets, **options)
 
 
+@pytest.mark.slow
 def test_a_dataset_s_name_matters_under_the_paper_protocol_alone(toy):
     assert fit(toy, "gcn", dataset="cora")(toy.graph).equal(fit(toy, "gcn")(toy.graph))
     widths = [

@@ -26,6 +26,7 @@ def scored(spec, graph, logits, labels, calibration, test, train=None, **options
     return model, probs, calkit.evaluate(labels, probs=probs, nodes=test)["nll"]
 
 
+@pytest.mark.slow
 def test_the_degree_embedding_is_trained_and_no_prediction_changes(by_degree):
     graph, logits, _ = by_degree
     nodes = torch.arange(2500), torch.arange(2500, 4000)

@@ -88,6 +88,7 @@ def test_the_default_starts_from_temperature_scaling(toy):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_it_learns_that_nodes_near_the_training_set_are_more_reliable(device):
     torch.manual_seed(0)
     n, train, calibration, test = 3100, torch.arange(100), torch.arange(100, 1600), torch.arange(1600, 3100)

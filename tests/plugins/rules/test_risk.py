@@ -57,6 +57,7 @@ def test_the_fewest_nodes_are_those_of_the_formula():
         ("flag:recall=0.9", "recall", 0.9, 0.94),
     ],
 )
+@pytest.mark.slow
 def test_the_promise_holds_as_often_as_stated_and_is_not_met_by_caution(spec, score, least, useful):
     population, _, truth = drawn(999, 50_000, -2)
     values = []

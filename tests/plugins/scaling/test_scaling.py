@@ -154,6 +154,7 @@ def test_ts_minimises_another_loss_on_logits_of_any_size(unit):
 
 
 @pytest.mark.parametrize("spec", METHODS[1:])
+@pytest.mark.slow
 def test_the_others_follow_another_loss(spec):
     logits, labels = sample(3000)
     plain, focal = (fitted(spec + options, logits, labels) for options in ("", ":loss=[focal:gamma=3]"))
