@@ -55,7 +55,9 @@ def within_memory(command: Callable[..., None]) -> Callable[..., None]:
         sizes, given = Sizes.of(arguments), arguments["memory"]
         limit = used_bytes() + available_bytes(torch.device("cpu"))
         limit = limit if given is None else min(limit, as_bytes(given))
-        may_spill = sizes.has_parquet or given is not None
+        # The estimate errs on the high side, so a job that cannot go by blocks is still tried in memory.
+        is_covered = not any(arguments[name] for name in ("pairs", "types", "node_type"))
+        may_spill = given is not None or (sizes.has_parquet and is_covered)
         if not arguments["scheduler"] and (used_bytes() + sizes.in_memory <= limit or not may_spill):
             try:
                 with limited_to(limit):

@@ -156,6 +156,18 @@ def test_a_fault_in_the_last_shard_is_named_and_leaves_no_files(cli, name, colum
     assert done.status == 2 and message in done.err and not list(Path().glob(".calkit-spill*"))
 
 
+@pytest.mark.parametrize("suffix", ["csv", "npy"])
+def test_results_are_written_in_blocks(cli, suffix, monkeypatch):
+    write_shards()
+    groups = ("--groups", "nodes::split")
+    assert cli(*FIT, "-c", "ts", "--rule", "sets:by=group", *groups, "--out", "model").status == 0
+    apply = ("apply", "model", *GRAPH, *groups, "--out")
+    assert cli(*apply, f"whole.{suffix}").status == 0
+    monkeypatch.setattr("calkit.spill.arrays._CHUNK", 3 * (NODES - 1))  # the last block has one row
+    assert cli(*apply, f"blocks.{suffix}", *SMALL).status == 0
+    assert Path(f"blocks.{suffix}").read_bytes() == Path(f"whole.{suffix}").read_bytes()
+
+
 def test_a_calibrator_that_needs_too_much_spills_by_itself(cli, monkeypatch):
     write_shards()
     monkeypatch.setattr("calkit.utils.memory.available_bytes", lambda _: 2e8)
