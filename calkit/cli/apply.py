@@ -71,7 +71,7 @@ def apply(
     from calkit.cli import rules
     from calkit.cli.output import writers
     from calkit.cli.output.predictions import Predictions
-    from calkit.ops.backend import resolve_device
+    from calkit.ops.devices import resolve_device
 
     files.require_scores(logits, probs)
     paths: dict[str, Any] = {

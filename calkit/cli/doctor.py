@@ -62,7 +62,8 @@ def _report() -> dict[str, Any]:
 def _default_backend() -> str:
     """What a command with no --device or --backend runs on."""
     from calkit.errors import InputError
-    from calkit.ops.backend import backend_name, resolve_device
+    from calkit.ops.backend import backend_name
+    from calkit.ops.devices import resolve_device
 
     with warnings.catch_warnings(action="ignore"):
         try:
@@ -75,6 +76,7 @@ def _kernel_advice() -> str:
     import torch
 
     from calkit.ops.backend import extension
+    from calkit.ops.devices import kernel_fault, resolve_device
 
     if obstacle := extension.obstacle("cpu"):
         return (
@@ -83,11 +85,11 @@ def _kernel_advice() -> str:
         )
     if not extension.module.cuda_built:
         return (
-            "The CUDA kernels are not built, so a GPU would run the slower portable back end.\n"
+            "The CUDA kernels are not built, so the commands leave a GPU unused.\n"
             "Install nvcc, then run this in calkit's source folder; if the build fails, it says why:\n"
             f"  CALKIT_BUILD_CUDA=1 {_REINSTALL}"
         )
-    if torch.cuda.is_available() and (obstacle := extension.obstacle("cuda")):
+    if torch.cuda.is_available() and (obstacle := kernel_fault(resolve_device("cuda"))):
         architecture = "{}{}".format(*torch.cuda.get_device_capability())
         return (
             f"{obstacle}.\nBuild them for this GPU, with an nvcc no newer than the CUDA version "

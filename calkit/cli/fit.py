@@ -71,7 +71,7 @@ def fit(
     import calkit
     from calkit.calibration.prior import base_rate, base_rate_note
     from calkit.cli import rules
-    from calkit.ops.backend import resolve_device
+    from calkit.ops.devices import resolve_device
     from calkit.registry import registry_with
     from calkit.task import Task
 

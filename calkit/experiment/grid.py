@@ -23,7 +23,8 @@ from calkit.experiment.store import Store, write_json
 from calkit.experiment.sweep import Sweep
 from calkit.experiment.workers import open_workers
 from calkit.io import FileSpec
-from calkit.ops.backend import backend_name, resolve_device, use_backend
+from calkit.ops.backend import backend_name, use_backend
+from calkit.ops.devices import resolve_device
 from calkit.utils.files import protect_inputs
 
 OUTPUTS = ("results.json", "summary.csv", "runs.csv", "summary.md", "summary.tex", "report.html")

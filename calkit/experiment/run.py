@@ -11,7 +11,7 @@ from torch import Tensor
 from calkit.experiment.config import NO_SHIFT, Config
 from calkit.experiment.sources import Source
 from calkit.graph import Graph
-from calkit.ops.backend import resolve_device
+from calkit.ops.devices import resolve_device
 from calkit.registry import Registry
 from calkit.shifts import make_trial
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ class Extension:
     def __init__(self) -> None:
         self.module: Any = None
         self.failure = self.instruction_set = ""
+        self._probed: dict[int, str] = {}
         try:
             self.module = importlib.import_module("calkit._native")
         except (ImportError, OSError) as error:
@@ -40,20 +41,21 @@ class Extension:
     def run(self, kernel: str, *arguments: Any) -> None:
         each_pass(getattr(self.module, kernel), *arguments)
 
-    def obstacle(self, device_type: str) -> str:
-        """Why the kernels cannot run on such a device; empty if they can."""
+    def obstacle(self, device_type: str, index: int | None = None) -> str:
+        """Why the kernels cannot run on that device, by default the current one; empty if they can."""
         if self.module is None:
             return f"calkit's native extension did not load ({self.failure})"
         if device_type == "cuda" and self.module.cuda_built:
-            return self._cuda_obstacle
+            return self._cuda_obstacle(index)
         return "" if device_type == "cpu" else f"calkit was built without kernels for {device_type}"
 
-    @cached_property
-    def _cuda_obstacle(self) -> str:
-        if not torch.cuda.is_available():
+    def _cuda_obstacle(self, index: int | None) -> str:
+        if index is None and not torch.cuda.is_available():
             return "torch finds no GPU"
-        reason = self.module.cuda_obstacle(torch.cuda.current_device())
-        return reason and f"calkit's CUDA kernels do not load ({reason})"
+        index = torch.cuda.current_device() if index is None else index
+        if index not in self._probed:
+            self._probed[index] = self.module.cuda_obstacle(index)
+        return self._probed[index] and f"calkit's CUDA kernels do not load ({self._probed[index]})"
 
 
 extension = Extension()
@@ -88,11 +90,11 @@ def _warn_once(obstacle: str) -> None:
     warnings.warn(f"{obstacle}, so the slower portable back end runs. See `calkit doctor`.", stacklevel=2)
 
 
-def _is_native(device_type: str) -> bool:
+def _is_native(device_type: str, index: int | None = None) -> bool:
     requested = _requested()
     if requested == "portable":
         return False
-    obstacle = extension.obstacle(device_type)
+    obstacle = extension.obstacle(device_type, index)
     if obstacle and requested == "native":
         raise InputError(f"The native back end was asked for, but {obstacle}. See `calkit doctor`.")
     if obstacle:
@@ -103,7 +105,7 @@ def _is_native(device_type: str) -> bool:
 def runs_natively(tensor: Tensor) -> bool:
     """Whether an op on `tensor` goes to a kernel. The kernels compute in float32 alone."""
     if tensor.dtype == torch.float32:
-        return _is_native("cpu" if tensor.is_cpu else tensor.device.type)
+        return _is_native("cpu") if tensor.is_cpu else _is_native(tensor.device.type, tensor.device.index)
     if _requested() == "native":
         raise InputError(f"The native back end computes in float32, but a tensor is {tensor.dtype}.")
     return False
@@ -111,8 +113,8 @@ def runs_natively(tensor: Tensor) -> bool:
 
 def backend_name(device: torch.device | str = "cpu") -> str:
     """What runs on `device`: `portable`, or `native-` and the instruction set."""
-    kind = torch.device(device).type
-    if not _is_native(kind):
+    kind = (device := torch.device(device)).type
+    if not _is_native(kind, device.index):
         return "portable"
     return f"native-{extension.instruction_set if kind == 'cpu' else kind}"
 
@@ -122,20 +124,3 @@ def launch(tensor: Tensor) -> tuple[int, int, int]:
     if tensor.is_cpu:
         return -1, 0, torch.get_num_threads()
     return tensor.get_device(), torch.cuda.current_stream(tensor.device).cuda_stream, 1
-
-
-def resolve_device(name: str) -> torch.device:
-    """The device called `name`; `auto` is the GPU if there is one."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, index = name.partition(":")
-    if name == "cpu":
-        return torch.device("cpu")
-    if kind != "cuda" or (":" in name and not index.isdecimal()):
-        raise InputError(f"There is no device {name!r}: use auto, cpu, cuda or cuda:N.")
-    if int(index or 0) >= torch.cuda.device_count():
-        found = torch.cuda.device_count()
-        raise InputError(
-            f"The device {name} was asked for, but torch finds {found} GPUs. See `calkit doctor`."
-        )
-    return torch.device("cuda", int(index) if index else torch.cuda.current_device())

@@ -7,6 +7,7 @@ import torch
 
 import calkit
 from calkit.ops.backend import extension
+from calkit.ops.devices import kernel_fault
 
 
 @pytest.fixture(autouse=True)
@@ -18,11 +19,16 @@ def default_backend(monkeypatch):
 def old_driver(monkeypatch):
     """A GPU that torch can use, but on which the kernels do not load."""
     module = SimpleNamespace(cuda_built=True, cuda_obstacle=lambda device: "the driver is too old")
-    monkeypatch.setattr(extension, "__dict__", {"module": module, "instruction_set": "generic"})
+    monkeypatch.setattr(
+        extension, "__dict__", {"module": module, "instruction_set": "generic", "_probed": {}}
+    )
     answers = {"is_available": True, "device_count": 1, "current_device": 0}
     answers |= {"get_device_name": "Some GPU", "get_device_capability": (8, 6)}
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    kernel_fault.cache_clear()
+    yield
+    kernel_fault.cache_clear()
 
 
 def test_json_tells_what_runs(cli):
@@ -52,9 +58,9 @@ def test_missing_cuda_kernels_come_with_their_cure(cli, monkeypatch):
     assert "CALKIT_BUILD_CUDA=1 pip install" in cli("doctor").out
 
 
-def test_kernels_that_do_not_load_leave_the_portable_back_end(cli, old_driver):
+def test_kernels_that_do_not_load_leave_the_cpus(cli, old_driver):
     report = json.loads(cli("doctor", "--json").out)
-    assert report["backend"] == "portable"
+    assert report["backend"] == "native-generic"
     assert "the driver is too old" in report["advice"][0]
     assert "CALKIT_CUDA_ARCHS=86" in report["advice"][0]
     with pytest.raises(calkit.InputError, match="the driver is too old"), calkit.use_backend("native"):
