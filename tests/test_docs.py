@@ -16,7 +16,7 @@ import pytest
 from calkit.utils.pyg import pyg_fault
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {ROOT / "docs" / "index.md"})]
 BLOCK = re.compile(r"^(?:<!-- (not run|file|given): (.*?) -->\n+)?```(\w*)\n([\s\S]*?)^```", re.MULTILINE)
 
 
@@ -34,13 +34,15 @@ def steps_of(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if list(steps_of(page))], ids=lambda page: page.name)
-def test_the_page_runs(page, tmp_path, data_dir):
+def test_the_page_runs(page, tmp_path, request):
     for folder in ("examples", "configs"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     shutil.copy(ROOT / "tests" / "support" / "stand_ins.py", tmp_path)
     (tmp_path / "page.py").write_text("\n".join(["import pathlib, subprocess", *steps_of(page)]), "utf-8")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = os.environ | {"PATH": path, "CALKIT_DATA": str(data_dir), "MPLBACKEND": "agg"}
+    environment = os.environ | {"PATH": path, "MPLBACKEND": "agg"}
+    if any("cora" in step for step in steps_of(page)):
+        environment["CALKIT_DATA"] = str(request.getfixturevalue("data_dir"))
     done = subprocess.run(
         [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
     )

@@ -19,6 +19,7 @@ def centred_logits(context: Context) -> Tensor:
 
 
 def node_features(context: Context) -> Tensor | Csr:
+    """The graph's features, or an error that says that the calibrator needs them."""
     if context.graph.features is None:
         raise InputError("This calibrator reads the nodes' features, but the graph has none.")
     return context.graph.features

@@ -30,6 +30,7 @@ class Input:
 
 
 def glorot(*shape: int, fan_in: int, fan_out: int) -> Parameter:
+    """Uniform random weights, scaled as in Glorot and Bengio (2010)."""
     bound = math.sqrt(6 / (fan_in + fan_out))
     return Parameter(torch.empty(shape).uniform_(-bound, bound))
 

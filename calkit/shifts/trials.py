@@ -44,6 +44,7 @@ class Trial(NamedTuple):
 
 
 def parse_shift(spec: str) -> Shift:
+    """The shift that a spec such as "edges:strength=0.3" names."""
     name, options = parse_spec(spec)
     if name not in SHIFT_OPTIONS:
         choices = ", ".join(SHIFT_OPTIONS)
