@@ -13,7 +13,7 @@ from benchmarks.dgl_process import with_dgl_apart
 from benchmarks.harness import Case, Contest, Timed, assert_close, now
 from benchmarks.inputs import ODD_SHAPES, PAPER_GRAPHS, Job, job, preset_for, size_of
 from benchmarks.plain import models, training
-from benchmarks.plain.libraries import DGL, LIBRARIES
+from benchmarks.plain.libraries import DGL, LIBRARIES, PyG
 
 
 def epoch_seconds(model: Any, data: Job) -> float:
@@ -54,6 +54,9 @@ def gets_epoch(
         label: partial(training.timed_fit, models.GETS(library(data.graph), data, start.module), *settings)
         for label, library in libraries.items()
     }
+    if isinstance(data.graph.features, calkit.Csr):
+        sparse = models.GETS(PyG(data.graph), data, start.module, sparse=True)
+        peers["PyG, sparse features"] = partial(training.timed_fit, sparse, *settings)
     return Contest(fit, with_dgl_apart(peers), _assert_mostly_close)
 
 
@@ -83,7 +86,7 @@ def prediction(name: str) -> Contest:
 
 def cases() -> Iterator[Case]:
     for name in PAPER_GRAPHS:
-        yield Case("GETS epoch, the paper's graphs", name, partial(gets_epoch, name), 12, size_of(name))
+        yield Case("GETS epoch, the paper's graphs", name, partial(gets_epoch, name), 15, size_of(name))
     others = "GETS epoch, other shapes"
     for name in ("generated-arxiv", "generated-reddit"):
         yield Case(others, name, partial(gets_epoch, name), 20, size_of(name))

@@ -54,5 +54,5 @@ def cases() -> Iterator[Case]:
                 continue  # PyG would hold several tensors of 1.3 GB
             build = partial(training, classifier, name, epochs)
             yield Case(
-                f"Training a {classifier.upper()}", f"{name}, {epochs} epochs", build, 3, size_of(name)
+                "Training a classifier", f"`{classifier}`, {name}, {epochs} epochs", build, 3, size_of(name)
             )

@@ -1,4 +1,4 @@
-"""The whole fit of `evidence`, beside that of GETS with the paper's preset on plain DGL."""
+"""The whole fit of `evidence`, beside that of GETS with the paper's preset on plain PyG."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,11 +6,10 @@ from functools import partial
 from torch import Tensor
 
 import calkit
-from benchmarks.dgl_process import with_dgl_apart
 from benchmarks.harness import Case, Contest
 from benchmarks.inputs import PAPER_GRAPHS, preset_for, size_of, with_gcn_logits
 from benchmarks.plain import models, training
-from benchmarks.plain.libraries import DGL
+from benchmarks.plain.libraries import PyG
 
 TIMED_EPOCHS = 3
 
@@ -22,7 +21,7 @@ def whole_fit(name: str) -> Contest:
     """
     data = with_gcn_logits(name)
     gets = data.fit(calkit.calibrator("gets", preset=preset_for(name)))
-    plain = models.GETS(DGL(data.graph), data, gets.module)
+    plain = models.GETS(PyG(data.graph), data, gets.module, isinstance(data.graph.features, calkit.Csr))
     all_epochs = partial(training.median_epoch, times=gets.epochs)
     fit_plain = partial(
         training.timed_fit, plain, data, 1 + TIMED_EPOCHS, gets.lr, gets.weight_decay, all_epochs
@@ -36,10 +35,10 @@ def whole_fit(name: str) -> Contest:
             "evidence has the higher test NLL"
         )
 
-    peers = with_dgl_apart({"GETS on DGL": fit_plain})
+    peers = {"GETS on PyG": fit_plain}
     return Contest(lambda: data.fit(calkit.calibrator("evidence")), peers, no_worse)
 
 
 def cases() -> Iterator[Case]:
     for name in PAPER_GRAPHS:
-        yield Case("`evidence`, whole fit", name, partial(whole_fit, name), 50, size_of(name), only_dgl=True)
+        yield Case("`evidence`, whole fit", name, partial(whole_fit, name), 50, size_of(name))

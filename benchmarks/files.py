@@ -33,7 +33,16 @@ def apply(spec: str, suffix: str, features: bool) -> Contest:
         "known": cora.labels.index_fill(0, cora.split.test, -1),
     }
     arrays |= {"features": cora.dense_features} if features else {}
-    command = [sys.executable, "-m", "calkit", "apply", "model.safetensors", "--out", f"out{suffix}"]
+    command = [
+        sys.executable,
+        "-m",
+        "calkit",
+        "apply",
+        "model.safetensors",
+        "--quiet",
+        "--out",
+        f"out{suffix}",
+    ]
     for role, values in arrays.items():
         save = np.save if suffix == ".npy" else partial(np.savetxt, fmt="%.8g", delimiter=",")
         save(folder / (role + suffix), values.numpy())

@@ -6,33 +6,50 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.nn import Linear, Module, ModuleList, Parameter
+from torch.nn import Module, ModuleList, Parameter
 from torch.nn.functional import dropout, softplus
 
-from benchmarks.plain.libraries import Library
+from benchmarks.plain.libraries import CsrProduct, Library, torch_csr
 
 if TYPE_CHECKING:
     from benchmarks.inputs import Job
 
 
-def _affine(embedding: Tensor) -> Linear:
-    layer = Linear(len(embedding) - 1, embedding.shape[1], device=embedding.device)
-    layer.load_state_dict({"weight": embedding[:-1].T, "bias": embedding[-1]})
-    return layer
+Features = Tensor | tuple[Tensor, Tensor]
+"""Dense, or as a CSR matrix and its transpose."""
+
+
+def sparse_features(job: Job) -> Features:
+    return torch_csr(job.graph.features), torch_csr(job.graph.features.T)
+
+
+class Affine(Module):
+    def __init__(self, embedding: Tensor) -> None:
+        super().__init__()
+        self.weight, self.bias = (
+            Parameter(part.detach().clone()) for part in (embedding[:-1], embedding[-1])
+        )
+
+    def forward(self, features: Features) -> Tensor:
+        if isinstance(features, Tensor):
+            return torch.addmm(self.bias, features, self.weight)
+        return CsrProduct.apply(*features, self.weight) + self.bias
 
 
 class Expert(Module):
     """Number `index` of a stack of two-layer GCNs, on [logits, features, degree] or some of them."""
 
-    def __init__(self, library: Library, job: Job, stack: Any, index: int) -> None:
+    def __init__(
+        self, library: Library, job: Job, stack: Any, index: int, features: Features | None = None
+    ) -> None:
         super().__init__()
         self.library, self.rate = library, stack.dropout
         self.inputs, self.maps, weights = [], ModuleList(), []
         for reader in (reader for reader in stack.first.readers if index in reader.blocks):
             place, table = reader.blocks.index(index), getattr(reader.values, "table", None)
             if reader.source.embed:
-                self.inputs.append(job.dense_features)
-                self.maps.append(_affine(reader.embedding[place]))
+                self.inputs.append(features)
+                self.maps.append(Affine(reader.embedding[place]))
                 weights.append(reader.weight[place])
                 continue
             self.inputs.append(job.logits if table is None else job.graph.in_degree + job.graph.out_degree)
@@ -59,17 +76,20 @@ class CaGCN(Module):
 
 
 class GETS(Module):
-    def __init__(self, library: Library, job: Job, module: Any) -> None:
+    def __init__(self, library: Library, job: Job, module: Any, sparse: bool = False) -> None:
         super().__init__()
+        self.features = sparse_features(job) if sparse else job.dense_features
         stack, gate = module.mixture.experts[0], module.mixture.gate
         features, logits = gate.layer.readers
         self.job, self.k, self.balance = job, gate.k, gate.balance
-        self.experts = ModuleList(Expert(library, job, stack, index) for index in range(stack.count))
-        self.project = _affine(features.embedding[0])
+        self.experts = ModuleList(
+            Expert(library, job, stack, index, self.features) for index in range(stack.count)
+        )
+        self.project = Affine(features.embedding[0])
         self.gate = Parameter(torch.cat([features.weight[0], logits.weight]).detach())
 
     def forward(self) -> tuple[Tensor, Tensor | float]:
-        inputs = torch.cat([self.project(self.job.dense_features), self.job.logits], dim=1)
+        inputs = torch.cat([self.project(self.features), self.job.logits], dim=1)
         clean, spread = (inputs @ self.gate).chunk(2, dim=1)
         deviation = softplus(spread) + 0.01 if self.training else 0.0
         noisy = clean + deviation * torch.randn_like(clean) if self.training else clean
