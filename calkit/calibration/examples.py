@@ -87,10 +87,8 @@ class Examples:
     def problems(self) -> list[Problem]:
         """The one problem of a multi-class task, or a two-class problem for each label."""
         calibration, train = self.calibration, self.train
-        context, weights = (
-            partial(Context, self.graph, pairs=self.pairs),
-            (self.weights, self.weights is not None),
-        )
+        context = partial(Context, self.graph, pairs=self.pairs)
+        weights = self.weights, self.weights is not None
         if not self.task.multilabel:
             return [
                 Problem(context(self.logits, train, self.labels), calibration, train, self.labels, *weights)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from calkit.errors import InputError
-from calkit.graph.types import Relation, require_type
+from calkit.graph.types import Relation, require_relations_of, require_type
 from calkit.graph.weights import NAMES, first_wrong, wrong_weight
 from calkit.utils.checks import as_tensor
 
@@ -66,8 +66,7 @@ def from_hetero_data(data: Any, weights: Any) -> TypedArrays:
 def _by_relation(weights: Any, attributes: Mapping[Relation, Collection[str]]) -> dict[Relation, Any]:
     """A named attribute serves the relations that have it, and a dict has a choice for each relation."""
     if isinstance(weights, Mapping):
-        if strays := [key for key in weights if key not in attributes]:
-            raise InputError(f"There are edge weights for {strays[0]!r}, but no such relation.")
+        require_relations_of(weights, attributes)
         return {key: weights.get(key) for key in attributes}
     if isinstance(weights, str) and any(weights in names for names in attributes.values()):
         return {key: weights if weights in names else None for key, names in attributes.items()}

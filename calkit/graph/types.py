@@ -121,9 +121,13 @@ def _require_relations(edges: Any, scored: str, weights: Mapping[Relation, Any])
     for key in edges:
         if not (isinstance(key, tuple) and len(key) == 3 and all(isinstance(part, str) for part in key)):
             raise InputError(f"A relation is (source type, name, target type), all text, but one is {key!r}.")
-    if strays := [key for key in weights if key not in edges]:
-        raise InputError(f"There are edge weights for {strays[0]!r}, but no such relation.")
+    require_relations_of(weights, edges)
     require_type(scored, sorted({name for key in edges for name in key[::2]}))
+
+
+def require_relations_of(weights: Mapping[Relation, Any], relations: Mapping[Relation, Any]) -> None:
+    if strays := [key for key in weights if key not in relations]:
+        raise InputError(f"There are edge weights for {strays[0]!r}, but no such relation.")
 
 
 def require_type(node_type: Any, names: list[str]) -> None:

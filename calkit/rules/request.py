@@ -62,10 +62,8 @@ class Request:
         # In float32 as in the fit, or rounding could move a node across the threshold.
         scores = fitted.task.read_scores(logits, probs).float()
         had_graph = rule.fitted.fingerprint is not None
-        (graph, links), (known,) = (
-            checked_rows(graph, pairs, scores, given),
-            frames.aligned(given, known=known),
-        )
+        graph, links = checked_rows(graph, pairs, scores, given)
+        (known,) = frames.aligned(given, known=known)
         if had_graph and pairs is not None:
             raise InputError(f"{rule.name} was fitted on nodes, so it cannot decide on pairs.")
         if had_graph and graph is None:
